@@ -1,0 +1,13 @@
+"""The errors that twinshard raises on purpose. Each message names the cause and the remedy."""
+
+
+class TwinshardError(RuntimeError):
+    """The base of every error that twinshard raises on purpose."""
+
+
+class RankMismatchError(TwinshardError):
+    """The ranks no longer run the same program, or one of them has died."""
+
+
+class BudgetError(TwinshardError):
+    """No plan fits the memory budget."""
