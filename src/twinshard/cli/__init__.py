@@ -1,0 +1,1 @@
+"""The `twinshard` command line."""
