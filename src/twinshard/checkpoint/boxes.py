@@ -1,0 +1,64 @@
+"""Which part of a whole tensor a rank or a record holds."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+
+@dataclass(frozen=True)
+class Box:
+    """A rectangular part of a tensor."""
+
+    offsets: tuple[int, ...]
+    sizes: tuple[int, ...]
+
+    @staticmethod
+    def whole(shape: tuple[int, ...]) -> "Box":
+        return Box((0,) * len(shape), tuple(shape))
+
+    @staticmethod
+    def of_chunk(chunk: Any) -> "Box":
+        """Convert a chunk of `torch.distributed.checkpoint`."""
+        return Box(tuple(chunk.offsets), tuple(chunk.sizes))
+
+    @staticmethod
+    def held(tensor: torch.Tensor) -> "Box":
+        """Return the part of `tensor` that is on this rank."""
+        if isinstance(tensor, DTensor):
+            (chunk,) = tensor.__create_chunk_list__()
+            return Box.of_chunk(chunk)
+        return Box.whole(tensor.shape)
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.sizes)
+
+    @property
+    def slices(self) -> tuple[slice, ...]:
+        return tuple(slice(start, start + size) for start, size in zip(self.offsets, self.sizes, strict=True))
+
+    def within(self, outer: "Box") -> "Box":
+        """Return this box relative to the corner of `outer`."""
+        return Box(tuple(ours - theirs for ours, theirs in zip(self.offsets, outer.offsets, strict=True)), self.sizes)
+
+    def __and__(self, other: "Box") -> "Box":
+        spans = [(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(self.slices, other.slices, strict=True)]
+        return Box(tuple(start for start, _ in spans), tuple(max(stop - start, 0) for start, stop in spans))
+
+
+def local_part(tensor: torch.Tensor) -> torch.Tensor:
+    """Return the elements that are on this rank, without a copy and outside autograd."""
+    return (tensor._local_tensor if isinstance(tensor, DTensor) else tensor).detach()
+
+
+def is_first_holder(value: object, rank: int) -> bool:
+    """Tell whether this rank speaks for its part of `value`. Of all the ranks that hold one part, one does."""
+    if not isinstance(value, DTensor):
+        return rank == 0
+    coordinate = value.device_mesh.get_coordinate()
+    if coordinate is None:
+        return False
+    return all(index == 0 for index, place in zip(coordinate, value.placements, strict=True) if place.is_replicate())

@@ -1,0 +1,43 @@
+"""The JSON files that describe a transformers or PEFT model, found without importing either package."""
+
+import copy
+import json
+from typing import Any
+
+CONFIG, GENERATION_CONFIG, ADAPTER_CONFIG = "config.json", "generation_config.json", "adapter_config.json"
+
+
+def is_peft_wrapper(model: Any) -> bool:
+    return hasattr(model, "get_base_model") and hasattr(model, "peft_config")
+
+
+def active_adapters(model: Any) -> list[str]:
+    """Name the adapters in use, whether PEFT wraps the model or transformers has added them to it."""
+    if is_peft_wrapper(model):
+        return list(model.active_adapters)
+    return list(model.active_adapters()) if getattr(model, "_hf_peft_config_loaded", False) else []
+
+
+def describe(model: Any) -> dict[str, Any] | None:
+    """Return, as JSON data, what it takes to rebuild the model without weights. None for other kinds of model."""
+    base = model.get_base_model() if is_peft_wrapper(model) else model
+    if not hasattr(getattr(base, "config", None), "to_json_string"):
+        return None
+    config = copy.deepcopy(base.config)
+    config.architectures = [_architecture(base)]
+    generation = getattr(base, "generation_config", None)
+    adapters = {name: model.peft_config[name].to_dict() for name in active_adapters(model)}
+    return {
+        "config": json.loads(config.to_json_string()),
+        "generation_config": None if generation is None else json.loads(generation.to_json_string()),
+        "adapters": json.loads(json.dumps(adapters, default=sorted)),  # PEFT keeps module names in sets
+    }
+
+
+def _architecture(model: Any) -> str:
+    """Name the class that transformers should load: not FSDP2's subclass, nor a user's, which it cannot import."""
+    for cls in type(model).__mro__:
+        is_stock = cls.__module__.startswith(("transformers.models.", "transformers_modules."))
+        if is_stock and not cls.__name__.endswith("PreTrainedModel"):
+            return cls.__name__
+    return type(model).__name__.removeprefix("FSDP")

@@ -1,0 +1,237 @@
+"""Reads parts of a checkpoint's entries, in one process, without running code from it.
+
+An entry is a named tensor or value. A record is one `torch.save` archive inside a data file:
+it holds a whole value, or one box of a tensor.
+"""
+
+import hashlib
+import io
+import os
+import pickle
+import zipfile
+import zlib
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.distributed.checkpoint.metadata import MetadataIndex, TensorStorageMetadata
+
+from twinshard.checkpoint.boxes import Box
+from twinshard.checkpoint.metadata import METADATA_NAME, damaged, decode_metadata, is_checkpoint
+from twinshard.errors import TwinshardError
+
+_BLOCK_BYTES = 1 << 18
+_NUM_VERIFIERS = 4
+
+
+@dataclass(frozen=True)
+class Record:
+    key: str
+    file: str
+    offset: int
+    length: int
+    box: Box | None
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A leaf of the saved tree. `shape` and `dtype` are None unless it is a tensor."""
+
+    key: str
+    shape: torch.Size | None
+    dtype: torch.dtype | None
+
+
+class Reader:
+    """An open checkpoint. Call `verify` on the records that you need before you read them."""
+
+    def __init__(self, directory: Path) -> None:
+        if not is_checkpoint(directory):
+            raise TwinshardError(
+                f"it is not a checkpoint: there is no {METADATA_NAME} in it. Either no save into it was completed, "
+                "or the hidden file was left out of a copy. For Hugging Face weights, use from_pretrained."
+            )
+        contents = (directory / METADATA_NAME).read_bytes()
+        self.directory = directory
+        self.identity = hashlib.sha256(contents).digest()
+        self.index, self.manifest = decode_metadata(contents)
+        self.tree = self._build_tree()
+        self._descriptors: dict[str, int] = {}
+        self._verified: set[tuple[str, int]] = set()
+
+    def __enter__(self) -> "Reader":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        while self._descriptors:
+            os.close(self._descriptors.popitem()[1])
+
+    def _build_tree(self) -> dict[Any, Any]:
+        """Nest the entries as they were saved. A list comes out as a dict with integer keys."""
+        tree: dict[Any, Any] = {}
+        for key, about in self.index.state_dict_metadata.items():
+            *parents, leaf = (self.index.planner_data or {}).get(key, (key,))
+            node = tree
+            for parent in parents:
+                node = node.setdefault(parent, {})
+            if isinstance(about, TensorStorageMetadata):
+                node[leaf] = Entry(key, about.size, about.properties.dtype)
+            else:
+                node[leaf] = Entry(key, None, None)
+        return tree
+
+    def check_sizes(self) -> None:
+        """Raise if a data file is missing or cut short, whether or not its records are needed."""
+        for name, about in (self.manifest or {}).get("files", {}).items():
+            size_bytes = self._path(name).stat().st_size
+            if size_bytes != about["size_bytes"]:
+                raise damaged(f"{name!r} has {size_bytes} bytes instead of {about['size_bytes']}")
+
+    def records(self, entry: Entry, box: Box | None = None) -> list[Record]:
+        """Return the records that hold `box` of an entry, or all of it."""
+        about = self.index.state_dict_metadata[entry.key]
+        if not isinstance(about, TensorStorageMetadata):
+            return [self._record(entry.key, None)]
+        box = box or Box.whole(about.size)
+        overlaps = {part: (part & box).numel for part in map(Box.of_chunk, about.chunks)}
+        if sum(overlaps.values()) != box.numel:
+            raise damaged(f"a part of {entry.key!r} was never saved")
+        return [self._record(entry.key, part) for part, numel in overlaps.items() if numel]
+
+    def records_to_restore(self, entry: Entry, box: Box | None) -> list[Record]:
+        """Like `records`, but raise if that would cut up a tensor subclass, such as quantised optimizer state."""
+        records = self.records(entry, box)
+        if entry.key in (self.manifest or {}).get("packed", ()) and box and any(r.box != box for r in records):
+            raise TwinshardError(
+                f"{entry.key!r} is quantised shard by shard, so it loads only on the number of ranks that saved it. "
+                "Resume on those, or load without the optimizer."
+            )
+        return records
+
+    def same_records(self, first: Entry, second: Entry) -> bool:
+        """Tell whether two entries were one tied weight."""
+        places = [[(record.file, record.offset) for record in self.records(entry)] for entry in (first, second)]
+        return places[0] == places[1]
+
+    def _record(self, key: str, box: Box | None) -> Record:
+        place = self.index.storage_data[MetadataIndex(key, None if box is None else box.offsets)]
+        if getattr(place, "transform_descriptors", None):
+            raise TwinshardError("the checkpoint is compressed by a torch extension. Save it without `_extensions`.")
+        return Record(key, place.relative_path, place.offset, place.length, box)
+
+    def _path(self, name: str) -> Path:
+        if Path(name).name != name or not (self.directory / name).is_file():
+            raise damaged(f"the data file {name!r} is not in its folder")
+        return self.directory / name
+
+    def _open(self, record: Record) -> "_Window":
+        # Files stay open, so that what is read is what was verified, even if another job saves over it.
+        if record.file not in self._descriptors:
+            self._descriptors[record.file] = os.open(self._path(record.file), os.O_RDONLY)
+        return _Window(self._descriptors[record.file], record.offset, record.length)
+
+    def verify(self, records: Iterable[Record]) -> None:
+        """Raise unless the records are as they were written."""
+        fresh = {(record.file, record.offset): record for record in records}
+        jobs = [(fresh[place], self._open(fresh[place])) for place in sorted(fresh.keys() - self._verified)]
+        num_threads = min(_NUM_VERIFIERS, torch.get_num_threads() + 1)
+        if len(jobs) < num_threads:
+            self._verify_each(jobs)
+        else:
+            with ThreadPoolExecutor(num_threads) as threads:
+                list(threads.map(self._verify_each, [jobs[first::num_threads] for first in range(num_threads)]))
+        self._verified.update(fresh)
+
+    def _verify_each(self, jobs: list[tuple[Record, "_Window"]]) -> None:
+        for record, window in jobs:
+            if self.manifest is not None:
+                intact = window.crc32() == self.manifest["files"][record.file]["crc32"][str(record.offset)]
+            elif intact := _archive_is_intact(window):
+                self.load(record)  # a stock checkpoint may hold anything: find out before the model is changed
+            if not intact:
+                raise damaged(f"{record.key!r} in {record.file!r} fails its checksum")
+
+    def load(self, record: Record) -> Any:
+        """Return what one record holds, on the host."""
+        try:
+            value = torch.load(self._open(record), map_location="cpu", weights_only=True)  # type: ignore[arg-type]
+        except pickle.UnpicklingError as error:
+            raise NeedsCodeError(
+                f"{record.key!r} holds an object that only its own code can rebuild, and loading a checkpoint runs "
+                "no code from it. If you trust its class, allow it with torch.serialization.add_safe_globals."
+            ) from error
+        if record.box is not None and getattr(value, "shape", None) != record.box.sizes:
+            raise damaged(f"{record.key!r} does not have the shape that {METADATA_NAME} gives it")
+        return value
+
+    def read_into(self, entry: Entry, box: Box, out: torch.Tensor) -> None:
+        """Fill `out` with a box of a tensor, holding one record in memory at a time."""
+        for record in self.records(entry, box):
+            assert record.box is not None
+            common = record.box & box
+            out[common.within(box).slices].copy_(self.load(record)[common.within(record.box).slices])
+
+    def read(self, entry: Entry, box: Box | None = None) -> Any:
+        """Return a value, a whole tensor or a box of one, on the host."""
+        records = self.records(entry, box)
+        if entry.shape is None:
+            return self.load(records[0])
+        box = box or Box.whole(entry.shape)
+        if [record.box for record in records] == [box]:
+            return self.load(records[0])
+        out = torch.empty(box.sizes, dtype=entry.dtype, device="cpu")
+        self.read_into(entry, box, out)
+        return out
+
+    def read_verified(self, entry: Entry) -> Any:
+        """Verify and read a whole entry."""
+        self.verify(self.records(entry))
+        return self.read(entry)
+
+
+class NeedsCodeError(TwinshardError):
+    """A record holds more than data."""
+
+
+def _archive_is_intact(window: "_Window") -> bool:
+    """Check the CRCs that `torch.save` writes and `torch.load` ignores."""
+    try:
+        with zipfile.ZipFile(window) as archive:
+            return archive.testzip() is None
+    except Exception:  # a broken archive raises almost anything
+        return False
+
+
+class _Window(io.RawIOBase):
+    """A stretch of an open file, as a file of its own. Threads may share the descriptor."""
+
+    def __init__(self, descriptor: int, start: int, length: int) -> None:
+        self._descriptor, self._start, self._length, self._position = descriptor, start, length, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._length)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        view = memoryview(buffer).cast("B")[: max(self._length - self._position, 0)]
+        done = 0
+        # One call reads at most 2 GiB.
+        while done < len(view) and (count := os.preadv(self._descriptor, [view[done:]], self._start + self._position)):
+            done += count
+            self._position += count
+        return done
+
+    def crc32(self) -> int:
+        crc, block = 0, memoryview(bytearray(min(_BLOCK_BYTES, self._length)))
+        while count := self.readinto(block):
+            crc = zlib.crc32(block[:count], crc)
+        return crc

@@ -1,0 +1,121 @@
+"""`save`: the steps of a save, in the foreground or on a thread."""
+
+import logging
+import os
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from twinshard.checkpoint.configs import describe
+from twinshard.checkpoint.ranks import Ranks, all_ranks
+from twinshard.checkpoint.state import Optimizers, as_list, model_state, optimizer_state, unwrapped
+from twinshard.checkpoint.writer import Share, commit, remove
+from twinshard.errors import TwinshardError
+
+logger = logging.getLogger(__name__)
+
+
+class SaveHandle:
+    """A save that may still be running."""
+
+    def __init__(self, work: Callable[[], None] | None = None) -> None:
+        self._error: Exception | None = None
+        self._reported = False
+        # Not a daemon: the interpreter waits for the save before it exits.
+        self._thread = threading.Thread(target=self._run, args=(work,), name="twinshard-save", daemon=False)
+        if work is not None:
+            self._thread.start()
+
+    def _run(self, work: Callable[[], None]) -> None:
+        try:
+            work()
+        except Exception as error:
+            self._error = error
+            logger.error("A background save has failed. %s", error)
+
+    def done(self) -> bool:
+        """Tell whether `wait` would return or raise at once. Ranks may see the change at different moments."""
+        return not self._thread.is_alive()
+
+    def wait(self) -> None:
+        """Return when the checkpoint is complete and on disk, or raise what stopped it."""
+        self._join()
+        if self._error is not None:
+            self._reported = True
+            raise self._error
+
+    def _join(self) -> None:
+        if not self.done():
+            self._thread.join()
+
+
+_latest = SaveHandle()
+
+
+def save(
+    directory: str | os.PathLike[str],
+    model: nn.Module,
+    optimizer: Optimizers = None,
+    *,
+    extra: Any = None,
+    wait: bool = True,
+) -> SaveHandle:
+    """Write a checkpoint. Call it on every rank.
+
+    Whatever happens meanwhile, `directory` holds either its previous checkpoint or this one, whole.
+
+    Args:
+        optimizer: one optimizer, or a list of them.
+        extra: numbers, strings, bytes and tensors, in any nesting of dicts, lists and tuples. Each rank saves its own.
+        wait: if False, return once the state is copied to host memory, and write it in the background. The handle's
+            `wait()` raises if that fails; if nobody asks, the next `save` or `load` does.
+    """
+    global _latest
+    ranks = idle_ranks(report=False)
+    previous, path, task = _latest, Path(directory).absolute(), f"save the checkpoint {os.fspath(directory)!r}"
+
+    def prepare() -> tuple[Share, dict[str, Any] | None]:
+        module = unwrapped(model)
+        state = {"model": model_state(module)}
+        if optimizer is not None:
+            state["optimizer"] = optimizer_state(module, as_list(optimizer))
+        share = Share(state, extra, rank=ranks.rank, snapshot=not wait)
+        description = describe(module) if ranks.rank == 0 else None
+        path.mkdir(parents=True, exist_ok=True)
+        return share, description
+
+    share, description = ranks.attempt(task, prepare)
+
+    def finish() -> None:
+        try:
+            receipts = ranks.gather(ranks.attempt(task, lambda: share.write(path)))
+        except TwinshardError:
+            remove([path / share.receipt.file])  # rank 0 lacks a receipt, so it cannot have committed
+            raise
+        ranks.attempt(task, lambda: commit(path, receipts, description) if ranks.rank == 0 else None)
+
+    if wait:
+        finish()
+    handle = _latest = SaveHandle(None if wait else finish)
+    if previous._error is not None and not previous._reported:
+        handle.wait()  # raising must not cost this checkpoint too
+        raise TwinshardError(f"This save is complete, but the one before it failed. {previous._error}")
+    return handle
+
+
+def wait_for_save() -> None:
+    """Wait for the background save, if there is one, and raise its failure unless that has been raised already."""
+    if not _latest._reported:
+        _latest.wait()
+
+
+def idle_ranks(*, report: bool = True) -> Ranks:
+    """Return the ranks, once no background save is using their channel. `report` raises that save's failure."""
+    _latest._join()
+    ranks = all_ranks()
+    if report and _latest._error is not None:
+        ranks.attempt("go on, because a background save has failed", wait_for_save)
+    return ranks

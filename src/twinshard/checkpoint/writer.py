@@ -1,0 +1,218 @@
+"""Writes one rank's data file, and commits all ranks' files as a checkpoint.
+
+A save never touches a file of the previous one. Its data files have new names, and renaming
+`.metadata` into place switches from the old checkpoint to the new.
+"""
+
+import contextlib
+import os
+import secrets
+import zlib
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import torch
+from torch.distributed.checkpoint import DefaultSavePlanner
+from torch.distributed.checkpoint.metadata import MetadataIndex
+from torch.distributed.checkpoint.planner import SavePlan, WriteItem, WriteItemType
+
+from twinshard._torch import checkpoint_record_place
+from twinshard.checkpoint.boxes import is_first_holder, local_part
+from twinshard.checkpoint.metadata import METADATA_NAME, encode_metadata
+from twinshard.checkpoint.state import as_data, serialize
+from twinshard.errors import TwinshardError
+
+_BLOCK_BYTES = 1 << 19
+_WRITEBACK_BYTES = 1 << 24
+
+
+@dataclass
+class Receipt:
+    """What a rank tells rank 0 about its data file."""
+
+    file: str
+    plan: SavePlan
+    size_bytes: int = 0
+    places: dict[MetadataIndex, tuple[int, int]] = field(default_factory=dict)  # offset and length
+    crc32: dict[int, int] = field(default_factory=dict)  # by offset
+    packed: set[str] = field(default_factory=set)  # keys of tensor subclasses, which cannot be cut up
+
+
+class Share:
+    """This rank's part of a checkpoint. With `snapshot`, a copy in host memory that training cannot change."""
+
+    def __init__(self, state: dict[str, Any], extra: object, *, rank: int, snapshot: bool) -> None:
+        planner = DefaultSavePlanner(flatten_sharded_tensors=False)
+        planner.set_up_planner(state)
+        plan, values = planner.create_local_plan(), planner.state_dict
+        items = [item for item in plan.items if _writes(item, values[item.index.fqn], rank)]
+        items.append(WriteItem(MetadataIndex(f"extra.{rank}"), WriteItemType.BYTE_IO))
+        values = {**values, f"extra.{rank}": extra}
+        paths = {**plan.planner_data, f"extra.{rank}": ("extra", str(rank))}
+        plan = SavePlan(items, planner_data={item.index.fqn: paths[item.index.fqn] for item in items})
+        self.receipt = Receipt(f"rank-{rank}-{secrets.token_hex(6)}.distcp", plan)
+        self._records: dict[object, tuple[torch.Tensor | bytes, list[MetadataIndex]]] = {}
+        for item in items:
+            self._add(item, values[item.index.fqn], snapshot)
+
+    def _add(self, item: WriteItem, value: Any, snapshot: bool) -> None:
+        key = item.index.fqn
+        if item.type == WriteItemType.BYTE_IO:
+            name = "extra" if key.startswith("extra.") else key
+            self._records[key] = serialize(as_data(value, name)), [item.index]
+        elif type(tensor := local_part(value)) is not torch.Tensor:
+            self.receipt.packed.add(key)
+            self._records[key] = serialize(tensor) if snapshot else tensor, [item.index]
+        else:
+            memory = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
+            if memory not in self._records:  # tied weights share one record
+                self._records[memory] = _on_host(tensor, copy=True) if snapshot else tensor, []
+            self._records[memory][1].append(item.index)
+
+    def write(self, directory: Path) -> Receipt:
+        """Write the data file and sync it, letting go of each record as it is written."""
+        receipt = self.receipt
+        try:
+            with open(directory / receipt.file, "xb") as file:
+                sink = _Sink(file)
+                for name in list(self._records):
+                    contents, indexes = self._records.pop(name)
+                    offset = receipt.size_bytes
+                    receipt.crc32[offset] = sink.write_record(contents)
+                    receipt.size_bytes = file.tell()
+                    receipt.places.update(dict.fromkeys(indexes, (offset, receipt.size_bytes - offset)))
+                sync(file)
+        finally:
+            self._records.clear()
+        return receipt
+
+
+def _writes(item: WriteItem, value: object, rank: int) -> bool:
+    if item.tensor_data is not None and 0 in item.tensor_data.chunk.sizes:
+        return rank == 0 and 0 in item.tensor_data.size  # an empty tensor needs an entry; an empty shard does not
+    return is_first_holder(value, rank)
+
+
+def _on_host(tensor: torch.Tensor, *, copy: bool) -> torch.Tensor:
+    if type(tensor) is not torch.Tensor:
+        return tensor
+    # torch.save writes the whole storage of a view.
+    copy = copy or tensor.untyped_storage().nbytes() != tensor.nbytes or not tensor.is_contiguous()
+    return tensor.to("cpu", copy=copy, memory_format=torch.contiguous_format)
+
+
+class _Sink:
+    """A file that checksums what passes through it."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self._crc, self._num_dirty_bytes = file, 0, 0
+        self._error: OSError | None = None
+
+    def write_record(self, contents: torch.Tensor | bytes) -> int:
+        """Append one record, and return its CRC-32."""
+        self._crc = 0
+        if isinstance(contents, bytes):
+            self.write(contents)
+        else:
+            torch.save(_on_host(contents, copy=False), self)  # type: ignore[arg-type]
+        if self._error is not None:
+            raise self._error
+        return self._crc
+
+    def write(self, data: Any) -> int:
+        view = memoryview(data)
+        try:
+            for start in range(0, 0 if self._error else len(view), _BLOCK_BYTES):
+                self._write_block(view[start : start + _BLOCK_BYTES])
+        except OSError as error:  # raised inside torch.save, it would come out as "unexpected pos"
+            self._error = error.with_traceback(None)  # the traceback holds a view of torch's memory
+        return len(view)
+
+    def _write_block(self, block: memoryview) -> None:
+        self._crc = zlib.crc32(block, self._crc)
+        self._num_dirty_bytes += self._file.write(block)
+        if self._num_dirty_bytes >= _WRITEBACK_BYTES and hasattr(os, "posix_fadvise"):
+            # Linux starts writing dirty pages at this hint and keeps them, so the disk works while we checksum.
+            start = self._file.tell() - self._num_dirty_bytes
+            os.posix_fadvise(self._file.fileno(), start, self._num_dirty_bytes, os.POSIX_FADV_DONTNEED)
+            self._num_dirty_bytes = 0
+
+    def flush(self) -> None:
+        """Do nothing: the file is synced once, at its end."""
+
+
+def commit(directory: Path, receipts: list[Receipt], description: dict[str, Any] | None) -> None:
+    """Make the ranks' files the directory's checkpoint, and delete the one that it held."""
+    files = {receipt.file for receipt in receipts}
+    draft = directory / f"{METADATA_NAME}.tmp"
+    try:
+        _check_files(directory, receipts)
+        with open(draft, "wb") as file:
+            file.write(_encode(receipts, description))
+            sync(file)
+        sync_directory(directory)
+        os.replace(draft, directory / METADATA_NAME)
+    except Exception:
+        if not _names(directory / METADATA_NAME, receipts[0].file):
+            remove([draft, *(directory / name for name in files)])
+        raise
+    sync_directory(directory)  # the rename must be on disk before the old files go
+    sync_directory(directory.parent)
+    remove([path for path in directory.glob("*.distcp") if path.name not in files])
+
+
+def _names(metadata: Path, file: str) -> bool:
+    """Tell whether the commit happened after all: over NFS, a rename can succeed and still report an error."""
+    return metadata.is_file() and file.encode() in metadata.read_bytes()
+
+
+def _check_files(directory: Path, receipts: list[Receipt]) -> None:
+    for rank, receipt in enumerate(receipts):
+        path = directory / receipt.file
+        if not path.is_file() or path.stat().st_size != receipt.size_bytes:
+            raise TwinshardError(
+                f"rank 0 does not see the file that rank {rank} wrote. "
+                "Give every rank the same folder, on a file system that they all share."
+            )
+
+
+def _encode(receipts: list[Receipt], description: dict[str, Any] | None) -> bytes:
+    # The stock planner also checks that the ranks' shards cover each tensor exactly once.
+    _, index = DefaultSavePlanner().create_global_plan([receipt.plan for receipt in receipts])
+    index.storage_data = {
+        item: checkpoint_record_place(receipt.file, offset, length)
+        for receipt in receipts
+        for item, (offset, length) in receipt.places.items()
+    }
+    manifest = {
+        "world_size": len(receipts),
+        "files": {receipt.file: {"size_bytes": receipt.size_bytes, "crc32": receipt.crc32} for receipt in receipts},
+        "packed": sorted(set().union(*(receipt.packed for receipt in receipts))),
+        "pretrained": description,
+    }
+    return encode_metadata(index, manifest)
+
+
+def sync(file: BinaryIO) -> None:
+    """Return once the file's contents would survive a power cut."""
+    file.flush()
+    os.fsync(file.fileno())
+
+
+def sync_directory(directory: Path) -> None:
+    """Do the same for the names in a directory, where the file system and its permissions allow it."""
+    with contextlib.suppress(OSError):
+        descriptor = os.open(directory, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def remove(paths: Iterable[Path]) -> None:
+    """Delete files that nothing refers to. One that stays does no harm, and the next save tries again."""
+    for path in paths:
+        with contextlib.suppress(OSError):
+            path.unlink()
