@@ -6,12 +6,19 @@ from typing import TYPE_CHECKING, Any
 from twinshard.errors import TwinshardError
 
 if TYPE_CHECKING:
+    from twinshard.api import gathered, shard
     from twinshard.checkpoint import load, save
+    from twinshard.fsdp2 import fully_shard
+    from twinshard.reports import report
 
-__all__ = ["TwinshardError", "load", "save"]
+__all__ = ["TwinshardError", "fully_shard", "gathered", "load", "report", "save", "shard"]
 
 # Each name is imported on first use, so that a program pays only for the parts that it calls.
 _HOMES = {
+    "shard": "twinshard.api",
+    "gathered": "twinshard.api",
+    "fully_shard": "twinshard.fsdp2",
+    "report": "twinshard.reports",
     "load": "twinshard.checkpoint",
     "save": "twinshard.checkpoint",
 }

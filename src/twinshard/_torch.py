@@ -1,0 +1,195 @@
+"""Every private torch name that twinshard uses, and the differences between torch versions."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch._C._dynamo import eval_frame
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement
+from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+from torch.distributed.tensor.placement_types import _StridedShard
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+__all__ = ["DTensorSpec", "tree_leaves", "tree_map_only"]
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+# Tensors
+
+foreach_add_ = torch._foreach_add_
+foreach_div_ = torch._foreach_div_
+has_storage = torch._C._has_storage
+
+
+def foreach_copy_(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
+    if targets:
+        torch._foreach_copy_(list(targets), list(sources), non_blocking=True)
+
+
+def num_references(storage: torch.UntypedStorage) -> int:
+    return torch._C._storage_Use_Count(storage._cdata)
+
+
+def is_only_reference(gradient: torch.Tensor) -> bool:
+    """Whether a gradient that autograd passed to a Python function shares its memory with nothing else."""
+    owners = 2 + (gradient._base is not None)  # the tensor, the storage object made here, and a view's base
+    return gradient._use_count() <= 2 and num_references(gradient.untyped_storage()) <= owners
+
+
+def seal(tensor: torch.Tensor) -> None:
+    """Make `is_sealed` true until anything asks for write access to the tensor's memory.
+
+    A lazy clone marks the storage copy-on-write. With the clone gone, the next write copies nothing and only
+    clears the mark. Unlike a version counter, that sees `.data` edits, fused optimizers and collectives.
+    """
+    try:
+        torch._lazy_clone(tensor)
+    except RuntimeError:
+        return  # memory that torch's own allocator does not own never counts as unchanged
+
+
+def is_sealed(tensor: torch.Tensor) -> bool:
+    return torch._C._is_cow_tensor(tensor) or not tensor.numel()  # type: ignore[attr-defined]
+
+
+# DTensors
+
+
+def make_spec(mesh: DeviceMesh, placements: Sequence[Placement], shape: torch.Size, dtype: torch.dtype) -> DTensorSpec:
+    stride = torch.empty(shape, device="meta").stride()
+    return DTensorSpec(mesh, tuple(placements), tensor_meta=TensorMeta(shape, stride, dtype))
+
+
+def make_dtensor(local: torch.Tensor, spec: DTensorSpec) -> DTensor:
+    """Wrap without autograd, a device move or the constructor's bookkeeping, each of which costs more than this."""
+    return DTensor.__new__(DTensor, local, spec, requires_grad=False)
+
+
+def join_meshes(outer: DeviceMesh, inner: DeviceMesh) -> DeviceMesh:
+    return DeviceMesh._concatenate([outer, inner])
+
+
+def strided_shard(split_factor: int) -> Placement:
+    return _StridedShard(0, split_factor=split_factor)
+
+
+# Autograd
+
+graph_task_id = torch._C._current_graph_task_id
+
+
+def call_after_backward(callback: Callable[[], None]) -> None:
+    """A backward that fails drops the callback without calling it."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def saved_tensor_hooks_in_force() -> tuple[Callable[..., Any], Callable[..., Any]] | None:
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
+push_saved_tensor_hooks = torch._C._autograd._push_saved_tensors_default_hooks
+pop_saved_tensor_hooks = torch._C._autograd._pop_saved_tensors_default_hooks
+
+
+def will_accumulate(node: Any) -> bool | None:
+    """Whether this backward adds to a leaf's `.grad`. None if `autograd.grad` wants that gradient returned."""
+    try:
+        return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
+    except RuntimeError:
+        return None
+
+
+def has_gradient_hooks(parameter: torch.Tensor) -> bool:
+    return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
+
+
+def copy_gradient_hooks(source: torch.Tensor, target: torch.Tensor) -> None:
+    """The tables are shared, so that the handles which users hold can still remove their hooks."""
+    if source._backward_hooks:
+        target._backward_hooks = source._backward_hooks
+    if source._post_accumulate_grad_hooks:
+        target._post_accumulate_grad_hooks = source._post_accumulate_grad_hooks
+
+
+def run_when_ready(node: Any) -> None:
+    """Autograd runs the newest node first. Make this one the newest."""
+    node._set_sequence_nr(2**62)
+
+
+# Modules, the compiler and the profiler
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    own = module._forward_pre_hooks or module._forward_hooks or module._backward_hooks or module._backward_pre_hooks
+    return bool(own or torch.nn.modules.module._has_any_global_hook())
+
+
+def uncompiled(*, callees: bool) -> Callable[[_Function], _Function]:
+    """Keep torch.compile out of a function's frame, and optionally its callees', at no cost per call."""
+    action = eval_frame._FrameAction
+    strategy = eval_frame._FrameExecStrategy(action.SKIP, action.SKIP if callees else action.DEFAULT)
+
+    def mark(function: _Function) -> _Function:
+        eval_frame.set_code_exec_strategy(function.__code__, strategy)
+        return function
+
+    return mark
+
+
+def graph_break() -> None:
+    torch._dynamo.graph_break()
+
+
+_NO_RANGE = nullcontext()
+
+
+def profiler_range(verb: str, name: str) -> AbstractContextManager[Any]:
+    if torch.autograd.profiler._is_profiler_enabled:
+        return torch.profiler.record_function(f"twinshard::{verb} {name}")
+    return _NO_RANGE
+
+
+# Collectives. With asyncOp off, NCCL runs them on the current stream and the host does not wait.
+
+
+def _run(collective: Callable[..., Any], options: Any, *tensors: Sequence[torch.Tensor]) -> None:
+    options.asyncOp = False
+    if (work := collective(*tensors, options)) is not None:
+        work.wait()
+
+
+def all_gather_grouped(group: Any, wholes: Sequence[torch.Tensor], parts: Sequence[torch.Tensor]) -> None:
+    _run(group.allgather_into_tensor_coalesced, torch._C._distributed_c10d.AllgatherOptions(), wholes, parts)
+
+
+def reduce_scatter_grouped(group: Any, parts: Sequence[torch.Tensor], wholes: Sequence[torch.Tensor]) -> None:
+    _run(group.reduce_scatter_tensor_coalesced, dist.ReduceScatterOptions(), parts, wholes)
+
+
+def default_store() -> dist.Store:
+    return dist.distributed_c10d._get_default_store()
+
+
+def abort_process_groups() -> None:
+    dist.distributed_c10d._abort_process_group()
+
+
+def registered_memory(group: dist.ProcessGroup, size_bytes: int, device: torch.device) -> torch.Tensor | None:
+    """Memory that the backend has registered with the network, if this torch and this backend can do that."""
+    backend = group._get_backend(device)
+    if size_bytes and backend.supports_tensor_alloc(device):
+        return backend.allocate_tensor(size_bytes, dtype=torch.uint8, device=device)
+    return None
+
+
+# Checkpoints
+
+
+def checkpoint_record_place(file: str, offset: int, length: int) -> Any:
+    """Where a record lies, as the class that stock readers expect in `.metadata`."""
+    from torch.distributed.checkpoint.filesystem import _StorageInfo  # slow to import
+
+    return _StorageInfo(file, offset, length)

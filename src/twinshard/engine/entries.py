@@ -1,0 +1,158 @@
+"""Entries: every module with parameters is called through one, which has its weights whole for the call.
+
+An entry stands in the module's `_call_impl`. So it encloses the user's hooks, whenever they were
+registered, and it leaves `forward` and the module's class to other libraries.
+"""
+
+import copy
+from collections.abc import Callable, Iterator
+from typing import Any, Self
+
+import torch
+from torch import nn
+
+from twinshard._torch import graph_break, tree_map_only, uncompiled
+from twinshard.engine.assembly import Mark, assemble
+from twinshard.engine.blocks import has_parameters
+from twinshard.engine.calls import Site, call, call_linear
+from twinshard.engine.engine import Engine
+from twinshard.engine.gradients import Switches
+from twinshard.engine.linear import DIRECT_FROM_NUMEL
+from twinshard.errors import TwinshardError
+
+Method = Callable[..., Any]
+
+
+class Entry:
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        self.mark: Mark | None = None  # on the modules that were sharded by name: the root and the blocks
+        self.root: Entry = self
+        self.compiled: Method | None = None
+        self.switches = Switches()  # the root's are the model's
+        self.override: Callable[[Method, Any, Any], Any] | None = None  # the root's, while the model is gathered
+        self.attach(None)
+
+    def attach(self, site: Site | None) -> None:
+        """Without a site, the next call builds an engine."""
+        self.site = site
+        self._opens_units = site is None or site.has_blocks or self.mark is not None
+        self._is_large = site is not None and site.weight is not None and site.weight.shape.numel() >= DIRECT_FROM_NUMEL
+
+    @classmethod
+    def of(cls, module: nn.Module) -> "Entry | None":
+        entry = vars(module).get("_call_impl")
+        return entry if isinstance(entry, Entry) else None
+
+    @classmethod
+    def install(cls, module: nn.Module) -> "Entry":
+        entry = cls.of(module) or vars(module).setdefault("_call_impl", cls(module))
+        # `module.compile()` bound the call that this replaces, so run it from in here.
+        entry.compiled = vars(module).pop("_compiled_call_impl", None) or entry.compiled
+        return entry
+
+    def below(self) -> Iterator["Entry"]:
+        """This entry and those of its submodules, made if need be. A module on another mesh is another model."""
+        yield self
+        assert self.root.mark is not None
+        for child in self.module.children():
+            if has_parameters(child):
+                entry = Entry.install(child)
+                if entry.mark is None or entry.mark.options.mesh == self.root.mark.options.mesh:
+                    entry.root = self.root
+                    yield from entry.below()
+
+    def become_root(self) -> None:
+        self.root = self
+        for entry in self.below():
+            entry.attach(None)
+
+    def marks(self) -> dict[nn.Module, Mark]:
+        return {entry.module: entry.mark for entry in self.root.below() if entry.mark is not None}
+
+    @uncompiled(callees=True)
+    def ready_site(self, *, keep_unsharded: bool = False) -> Site:
+        """Build the model's engine if it has none, or if the model has changed shape. All ranks do so together."""
+        if self.site is not None:
+            engine = self.site.engine
+            if not keep_unsharded:
+                engine.reshard()
+            if not engine.is_idle or not engine.structure.is_outdated():
+                return self.site
+        root = self.root
+        self.attach(None)
+        sites = assemble(root.module, root.marks(), root.switches)
+        for entry in root.below():
+            entry.attach(sites[entry.module])
+        if self.site is None:
+            raise TwinshardError(
+                f"This {type(self.module).__name__} was removed from its sharded model. Call twinshard.shard on it."
+            )
+        return self.site
+
+    @property
+    def engine(self) -> Engine | None:
+        return self.root.site.engine if self.root.site else None
+
+    @uncompiled(callees=False)
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            if not self._opens_units:
+                return type(self.module)._call_impl(self.module, *args, **kwargs)
+            graph_break()
+        site = self.site
+        if self._opens_units or site is None or not site.units <= site.engine.held:
+            return self._enter(args, kwargs)
+        if site.weight is not None and (self._is_large or site.engine.tape) and len(args) == 1 and not self.compiled:
+            output = call_linear(site, site.weight, args[0])
+            if output is not None:
+                return output
+        return self._call_module(*args, **kwargs)
+
+    @uncompiled(callees=False)
+    def _call_module(self, *args: Any, **kwargs: Any) -> Any:
+        if self.compiled is not None:
+            return self.compiled(*args, **kwargs)
+        return type(self.module)._call_impl(self.module, *args, **kwargs)
+
+    @uncompiled(callees=False)
+    def _enter(self, args: Any, kwargs: Any) -> Any:
+        args, kwargs = self.cast_inputs((args, kwargs))
+        if self.root.override is not None:
+            return self.cast_output(self.root.override(self._call_module, args, kwargs))
+        return self.cast_output(call(self.ready_site(), self._call_module, args, kwargs))
+
+    @uncompiled(callees=True)
+    def cast_inputs(self, inputs: Any) -> Any:
+        options = self.mark and self.mark.options
+        return _cast(inputs, options.param_dtype) if options and options.param_dtype and options.cast_inputs else inputs
+
+    @uncompiled(callees=True)
+    def cast_output(self, output: Any) -> Any:
+        dtype = self.mark and self.mark.options.output_dtype
+        return _cast(output, dtype) if dtype else output
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        if id(self.root.module) not in memo:
+            raise TwinshardError(
+                f"A part of a sharded model ({type(self.module).__name__}) cannot be copied alone. "
+                "Copy the whole model, or copy the part before sharding."
+            )
+        twin = memo[id(self)] = type(self)(memo[id(self.module)])
+        twin.root, twin.mark = copy.deepcopy((self.root, self.mark), memo)
+        return twin
+
+    def __reduce__(self) -> Any:
+        raise TwinshardError("A sharded module cannot be pickled. Use twinshard.save or twinshard.save_pretrained.")
+
+
+def root_entry(model: nn.Module) -> Entry:
+    """The root of the sharded model that `model` is, belongs to, or wraps."""
+    entry = next((entry for module in model.modules() if (entry := Entry.of(module))), None)
+    if entry is None:
+        raise TwinshardError(f"This {type(model).__name__} is not sharded. Call twinshard.shard(model) first.")
+    return entry.root
+
+
+def _cast(tree: Any, dtype: torch.dtype) -> Any:
+    return tree_map_only(torch.Tensor, lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor, tree)

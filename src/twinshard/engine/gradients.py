@@ -1,0 +1,251 @@
+"""A gradient's way from autograd, through a reduce buffer, to `.grad`."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from twinshard._torch import foreach_add_, foreach_copy_, foreach_div_, graph_task_id, is_sealed, seal
+from twinshard.engine.buffers import Lease
+from twinshard.engine.executor import Executor
+from twinshard.engine.sums import Sums
+from twinshard.engine.units import Form, Unit, sum_dtype
+from twinshard.errors import TwinshardError
+from twinshard.options import Options
+from twinshard.plan.operations import Resource
+from twinshard.plan.schedule import Average, Fill, Finish, Reduce
+from twinshard.transport.transport import Transport
+
+Grads = Sequence[torch.Tensor | None]
+
+
+@dataclass
+class Switches:
+    """What the user sets between passes."""
+
+    syncing: bool = True  # False under `no_sync()`
+    averaging: bool = True  # over replicas
+    zero_unused: bool = False  # a parameter that no rank used gets zeros rather than None
+    divide_factors: frozenset[float | None] = frozenset({None})  # None is the number of ranks
+
+
+@dataclass
+class _Claim:
+    """A reduce buffer that one use of a unit is filling."""
+
+    owner: tuple[object, int]  # the use, and the backward pass
+    buffer: Resource
+    lease: Lease
+    written: set[int]
+
+
+@dataclass
+class _Held:
+    """A unit's whole gradient, summed on this rank until it is reduced."""
+
+    lease: Lease
+    used: list[bool]
+    witness: torch.Tensor | None = None  # a `.grad` of the unit, which shows what the user did between passes
+
+
+class Gradients:
+    def __init__(
+        self, units: Sequence[Unit], executor: Executor, transport: Transport, options: Options, switches: Switches
+    ) -> None:
+        self._units, self._executor, self._transport, self._options = units, executor, transport, options
+        self._switches = switches
+        self.deferred: frozenset[int] = frozenset()  # the units that hold their gradient while not syncing
+        self._claims: dict[Resource, _Claim] = {}
+        self._held: dict[Unit, _Held] = {}
+        self._sums: list[Sums] = []
+        self._open_sums: dict[tuple[object, ...], Sums] = {}
+        self._unaveraged: dict[tuple[object, ...], Form] = {}
+
+    @property
+    def divisor(self) -> float:
+        """Of the sum over one replica's ranks."""
+        factor, *others = self._switches.divide_factors
+        if others:
+            raise TwinshardError(
+                "set_gradient_divide_factor gave the modules of one model different factors. Call it on every "
+                "module that was passed to fully_shard, with the same factor."
+            )
+        return self._transport.route.num_ranks if factor is None else factor / self._transport.num_replicas
+
+    @property
+    def _averaging(self) -> bool:
+        return self._switches.syncing and self._switches.averaging
+
+    def incomplete(self) -> list[DTensor]:
+        """The parameters whose `.grad` lacks contributions that were made under `no_sync()`."""
+        forms = [held.lease.form for held in self._held.values()] + list(self._unaveraged.values())
+        return [member.parameter for form in forms for member in form.members if member.parameter.grad is not None]
+
+    def begin(self) -> None:
+        """Start a backward pass. A held gradient goes the way of the `.grad` that it belongs to."""
+        for unit, held in list(self._held.items()):
+            grads = [member.parameter.grad for member in held.lease.form.members]
+            if all(grad is None for grad in grads):
+                del self._held[unit]
+            elif not any(grad is held.witness and is_sealed(grad._local_tensor) for grad in grads):  # type: ignore[union-attr]
+                del self._held[unit]
+                raise TwinshardError(
+                    f"The gradients of {unit.name} were changed while no_sync() held part of them back. "
+                    "Change them after a backward outside no_sync(), or discard them with zero_grad(set_to_none=True)."
+                )
+
+    def slot(self, use: object, form: Form, index: int) -> torch.Tensor | None:
+        """Where one gradient of `use` may be computed in place, unless something is there already."""
+        if self._holds(form.unit):
+            return None
+        claim = self._claim(use, form)
+        if index in claim.written:
+            return None
+        claim.written.add(index)
+        return claim.lease.tensors[index].data
+
+    def contribute(self, use: object, form: Form, grads: Grads) -> None:
+        """Start reducing the whole gradients of one use of a unit."""
+        unit = form.unit
+        if not self._holds(unit):
+            claim = self._fill(use, form, grads)
+            self._reduce(claim.buffer, claim.lease, self._sums_for(form), [grad is not None for grad in grads])
+            return
+        summed = unit.gradients(form.members, None, summed=True)
+        if unit in self._held and self._held[unit].lease.form is not summed:
+            self._reduce_held(unit)
+        self._executor.run(Fill(unit.number, "sum"))
+        if unit not in self._held:
+            lease = self._executor.take(Resource("sum", unit.number), summed)
+            lease.memory.zero_()
+            self._held[unit] = _Held(lease, [False] * len(grads))
+        held = self._held[unit]
+        if present := [index for index, grad in enumerate(grads) if grad is not None]:
+            foreach_add_([held.lease.tensors[index] for index in present], [grads[index] for index in present])  # type: ignore[misc]
+        for index in present:
+            held.used[index] = True
+        if self._switches.syncing and unit.kind != "norms":
+            self._reduce_held(unit)
+
+    def reduce_now(self, use: object, form: Form, grads: Grads) -> Grads:
+        """Return finished gradient shards, for autograd to pass to hooks or to the caller of `autograd.grad`."""
+        claim, sums = (
+            self._fill(use, form, grads),
+            Sums(form, self._transport.device, adopt=False, offload=self._options.offload),
+        )
+        self._reduce(claim.buffer, claim.lease, sums, [grad is not None for grad in grads], average=True)
+        self._settle([sums], vote=True, replicas=True)
+        return sums.results()
+
+    def end(self, *, failed: bool) -> None:
+        """End a backward pass: wait for its reductions, divide, and set `.grad`."""
+        try:
+            for unit in list(self._held):
+                if failed and unit.kind == "norms":
+                    del self._held[unit]
+                elif not failed and (self._switches.syncing or unit.kind == "norms"):
+                    self._reduce_held(unit)
+                else:
+                    self._sums_for(self._held[unit].lease.form, zeroed=True).note(self._held[unit].used)
+            if self._averaging and not failed:
+                for form in list(self._unaveraged.values()):
+                    self._average(self._sums_for(form, zeroed=True))
+            self._settle(self._sums, vote=not failed, replicas=self._averaging)
+            for sums in self._sums:
+                sums.publish()
+        finally:
+            self._sums, self._open_sums, self._claims = [], {}, {}
+        for unit, held in list(self._held.items()):
+            held.witness = next(
+                (m.parameter.grad for m in held.lease.form.members if m.parameter.grad is not None), None
+            )
+            if held.witness is not None:
+                seal(held.witness._local_tensor)  # type: ignore[attr-defined]
+
+    def _holds(self, unit: Unit) -> bool:
+        return (
+            unit.kind == "norms" or unit in self._held or (not self._switches.syncing and unit.number in self.deferred)
+        )
+
+    def _claim(self, use: object, form: Form) -> _Claim:
+        owner = (use, graph_task_id())
+        for claim in self._claims.values():
+            if claim.owner == owner:
+                return claim
+        large = form.unit.kind != "block" and form.layout.size_bytes > self._largest_bytes(blocks=True)
+        (operation,) = self._executor.run(Fill(form.unit.number, "large" if large else "next"))
+        assert operation.buffer is not None
+        lease = self._executor.take(operation.buffer, form, partial(self._largest_bytes, blocks=not large))
+        self._claims[operation.buffer] = claim = _Claim(owner, operation.buffer, lease, set())
+        return claim
+
+    def _largest_bytes(self, *, blocks: bool) -> int:
+        units = [(unit, unit.trained()) for unit in self._units if (unit.kind == "block") == blocks]
+        forms = [unit.gradients(trained, self._options.reduce_dtype) for unit, trained in units if trained]
+        return max((form.layout.size_bytes for form in forms), default=0)
+
+    def _fill(self, use: object, form: Form, grads: Grads) -> _Claim:
+        claim = self._claim(use, form)
+        del self._claims[claim.buffer]
+        slots, sources = [], []
+        for slot, grad in zip(claim.lease.tensors, grads, strict=True):
+            if grad is None:
+                slot.zero_()  # it still holds another unit's gradient
+            elif not grad.is_set_to(slot):
+                slots.append(slot)
+                sources.append(grad if grad.ndim else grad.expand_as(slot))
+        foreach_copy_(slots, sources)
+        return claim
+
+    def _sums_for(self, form: Form, *, zeroed: bool = False) -> Sums:
+        offload = self._options.offload
+        if offload or form.members not in self._open_sums:
+            self._open_sums[form.members] = Sums(
+                form, self._transport.device, adopt=True, offload=offload, zeroed=zeroed
+            )
+            self._sums.append(self._open_sums[form.members])
+        return self._open_sums[form.members]
+
+    def _reduce_held(self, unit: Unit) -> None:
+        held = self._held.pop(unit)
+        self._reduce(Resource("sum", unit.number), held.lease, self._sums_for(held.lease.form), held.used)
+
+    def _reduce(self, buffer: Resource, lease: Lease, sums: Sums, used: list[bool], *, average: bool = False) -> None:
+        form, transport = lease.form, self._transport
+        dtype = sum_dtype(form.dtypes[0])
+        total, then = sums.receive(form, transport.scratch, self.divisor)
+        # fp16 would overflow in a host's partial sum, and wider gradients would lose bits.
+        narrow = self._options.reduce_dtype == torch.bfloat16 and dtype == torch.float32
+        message = lease.message(transport, by_host=True)
+        start: Callable[[], object] = partial(
+            transport.reduce, form.name, message, total, torch.bfloat16 if narrow else dtype, then
+        )
+        self._executor.run(Reduce(form.unit.number, buffer), start)  # type: ignore[arg-type]
+        sums.note(used)
+        if transport.num_replicas > 1:
+            self._unaveraged[form.members] = form
+            if self._averaging or average or self._options.offload:
+                self._average(sums)
+
+    def _average(self, sums: Sums) -> None:
+        """Averaging twice changes nothing, so this may take in what earlier passes left in `.grad`."""
+        form = sums.form
+        del self._unaveraged[form.members]
+        start = partial(self._transport.average, form.name, sums.shards, sum_dtype(form.dtypes[0]))
+        self._executor.run(Average(form.unit.number), start)
+
+    def _settle(self, all_sums: list[Sums], *, vote: bool, replicas: bool) -> None:
+        """Wait for the reductions, learn which gradients any rank has, and divide."""
+        flags = [used for sums in all_sums for used in sums.used]
+        result = self._transport.vote("end backward", flags) if vote else None
+        self._executor.run(Finish())
+        if self._options.offload:
+            self._transport.stream.drain()
+        if undivided := [sums.undivided for sums in all_sums if sums.undivided is not None]:
+            foreach_div_(undivided, self.divisor)
+        if result is not None:
+            anywhere = iter(self._transport.vote_among_replicas("end backward", result()) if replicas else result())
+            for sums in all_sums:
+                sums.used = [next(anywhere) or self._switches.zero_unused for _ in sums.used]

@@ -1,0 +1,74 @@
+"""A plain `nn.Linear` that computes its weight's gradient straight into the reduce buffer, and can be replayed."""
+
+from collections import deque
+from typing import Any
+
+import torch
+
+from twinshard.engine.units import Member
+from twinshard.engine.uses import Use
+
+# Below this size, a Python autograd function costs more than the copy that it saves.
+DIRECT_FROM_NUMEL = 2**17
+
+
+class Tape:
+    """The outputs of a block's linear layers, which a cheap recomputation reads back instead of multiplying again."""
+
+    def __init__(self) -> None:
+        self.outputs: list[tuple[torch.Tensor, int]] = []
+        self.replaying: deque[tuple[torch.Tensor, int]] | None = None
+
+    def known_output(self) -> torch.Tensor | None:
+        if not self.replaying:
+            return None
+        output, version = self.replaying.popleft()
+        return output if output._version == version else None
+
+
+def takes(x: object, weight: torch.Tensor) -> bool:
+    """Whether `linear` would do exactly what `F.linear` does."""
+    if type(x) is not torch.Tensor or type(weight) is not torch.Tensor or x.is_nested or x.layout != torch.strided:
+        return False
+    kind = x.device.type
+    if torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) != x.dtype:
+        return False
+    return x.dtype == weight.dtype and x.is_floating_point() and x.shape[-1:] == weight.shape[1:] and x.numel() > 0
+
+
+def linear(
+    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, use: Use, member: Member, tape: Tape | None
+) -> torch.Tensor:
+    known = tape.known_output() if tape else None
+    # The node saves its inputs before anything is multiplied, so a checkpoint that needs no more can stop there.
+    output = _Linear.apply(x, weight, bias, use, member, [known])
+    if known is None:
+        rows, result = x.detach().reshape(-1, x.shape[-1]), output.data.view(-1, len(weight))
+        if bias is None:
+            torch.mm(rows, weight.detach().t(), out=result)
+        else:
+            torch.addmm(bias.detach(), rows, weight.detach().t(), out=result)
+    if tape and tape.replaying is None:
+        tape.outputs.append((output.detach(), output._version))
+    return output
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: torch.Tensor, weight: torch.Tensor, bias: object, use: Use, member: Member, known: Any
+    ) -> Any:
+        ctx.use, ctx.member, ctx.input_shape = use, member, x.shape
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight if ctx.needs_input_grad[0] else None)
+        return x.new_empty(*x.shape[:-1], len(weight)) if known[0] is None else known[0].detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        use, rows = ctx.use, grad.reshape(-1, grad.shape[-1])
+        grad_x = grad_weight = None
+        if weight is not None:
+            grad_x = rows.mm(weight).view(ctx.input_shape)
+        if x is not None:
+            grad_weight = torch.mm(rows.t(), x.reshape(-1, x.shape[-1]), out=use.slot(ctx.member, x.dtype))
+        return grad_x, grad_weight, rows.sum(0) if ctx.needs_input_grad[2] else None, None, None, None

@@ -1,0 +1,86 @@
+"""Runs a block so that backward recomputes its activations, with the same result as if they had been kept."""
+
+import copy
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FunctionType, ModuleType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from twinshard._torch import tree_leaves, uncompiled
+from twinshard.engine.linear import Tape
+
+
+@uncompiled(callees=False)
+def recomputed(
+    block: nn.Module, run: Callable[[Any, Any, Tape | None], Any], args: Any, kwargs: Any, tape: Tape | None
+) -> Any:
+    """`run(args, kwargs, tape)` calls the block. A tape keeps the outputs of its linear layers."""
+    # A second run must not append to a key-value cache again, or move running statistics twice.
+    arguments, buffers = _snapshot((args, kwargs), {}), _persistent_buffers(block)
+    first: list[Any] = [(args, kwargs)]
+
+    @uncompiled(callees=False)
+    def call(*tensors: torch.Tensor) -> Any:
+        if first:
+            return run(*first.pop(), tape)  # type: ignore[call-arg]
+        if tape is not None:
+            tape.replaying = deque(tape.outputs)
+        with _swapped(buffers):
+            return run(*_snapshot(arguments, {}), tape)  # type: ignore[call-arg]
+
+    # The tensors tell the checkpoint which device's random state to keep, and are checked for in-place edits.
+    tensors = [
+        leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor) and not leaf.is_inference()
+    ]
+    return checkpoint(call, *tensors, use_reentrant=False)
+
+
+@uncompiled(callees=True)
+def _snapshot(value: Any, seen: dict[int, Any]) -> Any:
+    """Copy the containers and plain objects in `value`, and share the tensors."""
+    if isinstance(value, torch.Tensor | nn.Module | type | FunctionType | ModuleType):
+        return value
+    if id(value) in seen:
+        return seen[id(value)]
+    if type(value) is tuple:
+        return tuple([_snapshot(item, seen) for item in value])
+    if not isinstance(value, list | dict) and not hasattr(value, "__dict__"):
+        return value
+    try:
+        twin = seen[id(value)] = copy.copy(value)
+    except TypeError:  # a handle to something outside Python, such as a process group
+        return value
+    if twin is not value:
+        if isinstance(value, list | dict):
+            for key, item in enumerate(value) if isinstance(value, list) else value.items():
+                twin[key] = _snapshot(item, seen)
+        else:
+            vars(twin).update({key: _snapshot(item, seen) for key, item in vars(value).items()})
+    return twin
+
+
+@uncompiled(callees=True)
+def _persistent_buffers(block: nn.Module) -> list[tuple[dict[str, Any], str, torch.Tensor]]:
+    return [
+        (module._buffers, key, buffer.clone())
+        for module in block.modules()
+        for key, buffer in module._buffers.items()
+        if buffer is not None and key not in module._non_persistent_buffers_set
+    ]
+
+
+@contextmanager
+def _swapped(buffers: list[tuple[dict[str, Any], str, torch.Tensor]]) -> Iterator[None]:
+    current = [table[key] for table, key, _ in buffers]
+    for table, key, earlier in buffers:
+        table[key] = earlier.clone()
+    try:
+        yield
+    finally:
+        for (table, key, _), buffer in zip(buffers, current, strict=True):
+            table[key] = buffer

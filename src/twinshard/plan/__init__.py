@@ -1,0 +1,1 @@
+"""Layouts, schedules and plans as pure data. Nothing here imports torch."""

@@ -1,0 +1,50 @@
+"""Where each parameter of a unit lies in a buffer, and in the messages that fill or drain it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+# Matrix kernels and NCCL are fastest on these boundaries.
+SLOT_ALIGNMENT_BYTES = 256
+CHUNK_ALIGNMENT_BYTES = 16
+
+
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+@dataclass(frozen=True)
+class Slot:
+    """One parameter: an equal chunk for each rank, end to end, so that together they are the whole tensor."""
+
+    offset_bytes: int
+    chunk_bytes: int
+    shard_offset_bytes: int  # where the chunk lies among one rank's chunks
+    packed: bool  # travels in the unit's one shared message rather than in its own
+
+
+@dataclass(frozen=True)
+class Layout:
+    slots: tuple[Slot, ...]
+    size_bytes: int
+    shard_bytes: int  # one rank's chunks, the packed ones first
+    pack_bytes: int  # one rank's packed chunks
+
+
+def lay_out(chunks_bytes: Sequence[int], num_ranks: int, *, pack_below_bytes: float) -> Layout:
+    """Place parameters with the given chunk sizes. A chunk under `pack_below_bytes` is packed."""
+    packed = [size < pack_below_bytes for size in chunks_bytes]
+    if sum(packed) == 1 and pack_below_bytes != float("inf"):
+        packed = [False] * len(packed)  # packing a lone parameter saves no message
+
+    shard_offsets, shard_bytes, pack_bytes = {}, 0, 0
+    for index in sorted(range(len(packed)), key=lambda index: not packed[index]):
+        shard_offsets[index] = shard_bytes
+        shard_bytes += round_up(chunks_bytes[index], CHUNK_ALIGNMENT_BYTES)
+        if packed[index]:
+            pack_bytes = shard_bytes
+
+    slots, size_bytes = [], 0
+    for index, size in enumerate(chunks_bytes):
+        slots.append(Slot(size_bytes, size, shard_offsets[index], packed[index]))
+        size_bytes += round_up(size * num_ranks, SLOT_ALIGNMENT_BYTES)
+    return Layout(tuple(slots), size_bytes, shard_bytes, pack_bytes)

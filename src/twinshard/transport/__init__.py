@@ -1,0 +1,1 @@
+"""Streams and collectives. No other part of twinshard touches either."""

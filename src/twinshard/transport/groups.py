@@ -1,0 +1,83 @@
+"""Process groups: starting the first one, deriving others, and moving values between ranks during set-up."""
+
+import os
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+_Value = TypeVar("_Value")
+
+
+def start_ranks() -> torch.device:
+    """Start the process group if none exists, with or without torchrun, and return this rank's device."""
+    started = dist.is_initialized()
+    if torch.cuda.is_available() and (not started or dist.get_backend() != "gloo"):
+        # A script that has chosen a device keeps it.
+        if torch.cuda.current_device() == 0:
+            rank = os.environ.get("LOCAL_RANK", dist.get_rank() if started else os.environ.get("RANK", 0))
+            torch.cuda.set_device(int(rank) % torch.cuda.device_count())
+        device = torch.device("cuda", torch.cuda.current_device())
+    else:
+        device = torch.device("cpu")
+    if not started:
+        alone: dict[str, Any] = {} if "RANK" in os.environ else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+        dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", **alone)
+    return device
+
+
+def default_mesh() -> DeviceMesh:
+    device = start_ranks()
+    return _world_mesh(dist.group.WORLD, device.type)
+
+
+def device_of(mesh: DeviceMesh) -> torch.device:
+    return torch.device("cuda", torch.cuda.current_device()) if mesh.device_type == "cuda" else torch.device("cpu")
+
+
+# The world group is part of each key below, because a program may destroy it and start another.
+
+
+@cache
+def _world_mesh(world: object, device_type: str) -> DeviceMesh:
+    return init_device_mesh(device_type, (dist.get_world_size(),))
+
+
+@cache
+def _subgroup(world: object, ranks: tuple[int, ...], backend: str | None) -> dist.ProcessGroup:
+    return dist.new_group(list(ranks), backend=backend, use_local_synchronization=True)
+
+
+def subgroup(group: dist.ProcessGroup, members: Sequence[int]) -> dist.ProcessGroup:
+    """The group of the given ranks of `group`. Only they need call this."""
+    if len(members) == group.size():
+        return group
+    return _subgroup(dist.group.WORLD, tuple(dist.get_global_rank(group, member) for member in members), None)
+
+
+def host_group(group: dist.ProcessGroup) -> dist.ProcessGroup | None:
+    """The same ranks over Gloo, so that hosts can talk without waiting for a GPU. None if there is nobody to ask."""
+    backend = str(dist.get_backend_config(group))
+    if group.size() == 1 or "fake" in backend:
+        return None
+    if "gloo" in backend:
+        return group
+    return _subgroup(dist.group.WORLD, tuple(dist.get_process_group_ranks(group)), "gloo")
+
+
+def collect(value: _Value, group: dist.ProcessGroup) -> list[_Value]:
+    """Every rank's value."""
+    values = [value] * group.size()
+    if (hosts := host_group(group)) is not None:
+        dist.all_gather_object(values, value, group=hosts)
+    return values
+
+
+def broadcast_(tensor: torch.Tensor, mesh: DeviceMesh) -> None:
+    """Give a contiguous tensor the value that it has on the first rank of the mesh."""
+    for group in mesh.get_all_groups():
+        if group.size() > 1 and tensor.numel():
+            dist.broadcast(tensor.view(-1).view(torch.uint8), group=group, group_src=0)

@@ -1,0 +1,100 @@
+"""Links: the three exchanges that every route is made of, among a fixed set of ranks.
+
+A segment is a contiguous matrix with one row for each member of the link.
+"""
+
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+
+from twinshard._torch import all_gather_grouped, reduce_scatter_grouped
+from twinshard.transport.groups import subgroup
+
+Segments = Sequence[torch.Tensor]
+
+
+class Link:
+    """The backend's own collectives, on the current stream. This is the link for NCCL."""
+
+    def __init__(self, group: dist.ProcessGroup, members: Sequence[int]) -> None:
+        self.size, self.place = len(members), members.index(group.rank())
+        self._connect(group, members)
+
+    def _connect(self, group: dist.ProcessGroup, members: Sequence[int]) -> None:
+        self._group = subgroup(group, members)
+
+    def all_gather(self, segments: Segments, tag: int) -> None:
+        """Fill in the other members' rows. The segments share one dtype."""
+        if self.size > 1:
+            wholes = [segment.view(-1) for segment in segments]
+            all_gather_grouped(self._group, wholes, [segment[self.place] for segment in segments])
+
+    def inbox_numel(self, row_numels: Sequence[int], widens: bool) -> int:
+        """The scratch that `reduce_scatter` needs. It `widens` if its sums have a wider dtype than its segments."""
+        return self.size * max(row_numels) * widens
+
+    def reduce_scatter(self, segments: Segments, sums: Segments, inbox: torch.Tensor, tag: int) -> None:
+        """Sum this member's row of every member's segments, in the dtype of `sums`."""
+        if segments[0].dtype == sums[0].dtype:
+            reduce_scatter_grouped(self._group, sums, [segment.view(-1) for segment in segments])
+            return
+        # A ring would round at every hop. The rows travel as they are and are summed where they arrive.
+        for segment, total in zip(segments, sums, strict=True):
+            rows = inbox[: segment.numel()].view_as(segment)
+            dist.all_to_all_single(rows, segment, group=self._group)
+            torch.sum(rows, 0, dtype=total.dtype, out=total)
+
+    def all_reduce(self, tensor: torch.Tensor) -> None:
+        dist.all_reduce(tensor, group=self._group)
+
+
+class PairedLink(Link):
+    """Sends and receives straight into place. Gloo's collectives copy through temporaries and send twice the bytes."""
+
+    def _connect(self, group: dist.ProcessGroup, members: Sequence[int]) -> None:
+        self._group, self._members = group, members
+        self._others = [(self.place + distance) % self.size for distance in range(1, self.size)]
+
+    def all_gather(self, segments: Segments, tag: int) -> None:
+        rows = [segment.unbind() for segment in segments]
+        # Gloo sends only once the receiver has said that it is ready, and that word queues behind bulk data.
+        works = [self._receive(row[other], other, tag) for row in rows for other in self._others]
+        works += [self._send(row[self.place], other, tag) for row in rows for other in self._others]
+        for work in works:
+            work.wait()
+
+    def inbox_numel(self, row_numels: Sequence[int], widens: bool) -> int:
+        return max(self.size - 2 + widens, 0) * sum(row_numels)
+
+    def reduce_scatter(self, segments: Segments, sums: Segments, inbox: torch.Tensor, tag: int) -> None:
+        arrivals, used = [], 0
+        for segment, total in zip(segments, sums, strict=True):
+            # The first row to arrive lands in the sum itself, if the dtypes allow.
+            targets = [total] if segment.dtype == total.dtype and self._others else []
+            while len(targets) < len(self._others):
+                targets.append(inbox[used : (used := used + total.numel())])
+            arrivals.append(
+                [(row, self._receive(row, other, tag)) for row, other in zip(targets, self._others, strict=True)]
+            )
+        sends = [self._send(segment[other], other, tag) for segment in segments for other in self._others]
+        for segment, total, arrival in zip(segments, sums, arrivals, strict=True):
+            for _, work in arrival:
+                work.wait()
+            first, *rest = [row for row, _ in arrival] + [segment[self.place]]
+            if first is not total:
+                total.copy_(first)
+            for row in rest:
+                total.add_(row)
+        for work in sends:
+            work.wait()
+
+    def _send(self, row: torch.Tensor, other: int, tag: int) -> dist.Work:
+        return self._group.send([row], self._members[other], tag)
+
+    def _receive(self, row: torch.Tensor, other: int, tag: int) -> dist.Work:
+        return self._group.recv([row], self._members[other], tag)
+
+
+def link_type(group: dist.ProcessGroup, device: torch.device) -> type[Link]:
+    return PairedLink if f"{device.type}:gloo" in dist.get_backend_config(group) and device.type == "cpu" else Link

@@ -1,0 +1,135 @@
+"""Messages: the views of one buffer that a transfer needs. Making views is slow, so they are made once."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from twinshard._torch import foreach_copy_
+from twinshard.plan.layout import Layout, lay_out, round_up
+
+FP8_BLOCK_NUMEL = 128
+_FP8 = torch.float8_e4m3fn
+
+
+class Grid(NamedTuple):
+    """The ranks as hosts by ranks within a host. A route with one level treats every rank as a host."""
+
+    num_hosts: int
+    ranks_per_host: int
+    host: int
+    local_rank: int
+
+
+class Message:
+    """Large parameters travel from and to their own slots. The others go through `stage`, packed by rank."""
+
+    def __init__(
+        self, layout: Layout, dtypes: Sequence[torch.dtype], memory: torch.Tensor, stage: torch.Tensor, grid: Grid
+    ):
+        num_hosts, ranks_per_host, host, local_rank = self.grid = grid
+        self.layout = layout
+        # Ranks of equal local rank are adjacent, so that each level of a route exchanges one contiguous segment.
+        self.stage = stage[: num_hosts * ranks_per_host * layout.pack_bytes].view(
+            ranks_per_host, num_hosts, layout.pack_bytes
+        )
+        self.direct: list[torch.Tensor] = []  # bytes, a row for each rank
+        self.own: list[torch.Tensor] = []  # where this rank's chunk of each parameter starts its journey
+        self._slots: list[torch.Tensor] = []
+        self._staged: list[torch.Tensor] = []
+        for slot, dtype in zip(layout.slots, dtypes, strict=True):
+            size = slot.chunk_bytes
+            chunks = memory[slot.offset_bytes :][: num_hosts * ranks_per_host * size].view(
+                num_hosts, ranks_per_host, size
+            )
+            if not size:
+                self.own.append(memory.new_empty(0, dtype=dtype))
+                continue
+            if slot.packed:
+                self._slots.append(chunks.view(dtype))
+                chunks = self.stage[:, :, slot.shard_offset_bytes :][:, :, :size].transpose(0, 1)
+                self._staged.append(chunks.view(dtype))
+            else:
+                self.direct.append(chunks.flatten(0, 1))
+            self.own.append(chunks[host, local_rank].view(dtype))
+        self.between_hosts = [*self.direct, self.stage[local_rank]] if layout.pack_bytes else self.direct
+        self._shaped: list[torch.Tensor] | None = None
+
+    def fill(self, shards: Sequence[torch.Tensor]) -> None:
+        """Cast this rank's shards into place."""
+        if self._shaped is None:
+            self._shaped = [own[: shard.numel()].view(shard.shape) for own, shard in zip(self.own, shards, strict=True)]
+        foreach_copy_(self._shaped, shards)
+
+    def pack(self) -> None:
+        foreach_copy_(self._staged, self._slots)
+
+    def unpack(self) -> None:
+        foreach_copy_(self._slots, self._staged)
+
+
+def fp8_wire(layout: Layout, dtypes: Sequence[torch.dtype], lossy: Sequence[bool], num_ranks: int) -> Layout:
+    """The layout of a unit on the wire: each lossy chunk is one byte per element, then an fp32 scale per block."""
+    sizes = [
+        round_up(slot.chunk_bytes // dtype.itemsize, FP8_BLOCK_NUMEL) // FP8_BLOCK_NUMEL * (FP8_BLOCK_NUMEL + 4)
+        if is_lossy
+        else slot.chunk_bytes
+        for slot, dtype, is_lossy in zip(layout.slots, dtypes, lossy, strict=True)
+    ]
+    return lay_out(sizes, num_ranks, pack_below_bytes=float("inf"))
+
+
+class Fp8Message(Message):
+    """Every rank, the sender too, computes with the decoded weights, so all ranks see the same model."""
+
+    def __init__(
+        self,
+        layout: Layout,
+        dtypes: Sequence[torch.dtype],
+        memory: torch.Tensor,
+        stage: torch.Tensor,
+        grid: Grid,
+        lossy: Sequence[bool],
+    ):
+        num_hosts, ranks_per_host, _, local_rank = self.grid = grid
+        self.layout = wire = fp8_wire(layout, dtypes, lossy, num_hosts * ranks_per_host)
+        self.stage = stage[: num_hosts * ranks_per_host * wire.pack_bytes].view(
+            ranks_per_host, num_hosts, wire.pack_bytes
+        )
+        self.direct, self.between_hosts = [], [self.stage[local_rank]]
+        self._parts = [
+            (
+                memory[slot.offset_bytes :][: num_hosts * ranks_per_host * slot.chunk_bytes]
+                .view(dtype)
+                .view(*grid[:2], -1),
+                self.stage[:, :, sent.shard_offset_bytes :][:, :, : sent.chunk_bytes].transpose(0, 1),
+                is_lossy,
+            )
+            for slot, sent, dtype, is_lossy in zip(layout.slots, wire.slots, dtypes, lossy, strict=True)
+        ]
+
+    def fill(self, shards: Sequence[torch.Tensor]) -> None:
+        for (slot, staged, lossy), shard in zip(self._parts, shards, strict=True):
+            own = staged[self.grid.host, self.grid.local_rank]
+            if not lossy:
+                own.view(slot.dtype)[: shard.numel()].copy_(shard.view(-1))
+                continue
+            codes, scales = _split(own)
+            blocks = torch.zeros(codes.shape, device=codes.device)
+            blocks.view(-1)[: shard.numel()].copy_(shard.view(-1))
+            scales.copy_(blocks.abs().amax(-1, keepdim=True).clamp_min(1e-30) / torch.finfo(_FP8).max)
+            codes.copy_(blocks / scales)
+
+    def unpack(self) -> None:
+        for slot, staged, lossy in self._parts:
+            if lossy:
+                codes, scales = _split(staged)
+                slot.copy_(codes.float().mul_(scales).flatten(-2)[..., : slot.shape[-1]])
+            else:
+                slot.copy_(staged.view(slot.dtype))
+
+
+def _split(encoded: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    num_blocks = encoded.shape[-1] // (FP8_BLOCK_NUMEL + 4)
+    codes, scales = encoded.split([num_blocks * FP8_BLOCK_NUMEL, num_blocks * 4], -1)
+    return codes.view(_FP8).unflatten(-1, (num_blocks, FP8_BLOCK_NUMEL)), scales.view(torch.float32).unsqueeze(-1)

@@ -1,0 +1,179 @@
+"""The communication stream: a CUDA stream on a GPU, and a thread with the same interface on a CPU."""
+
+import queue
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+
+Job = Callable[[], object]
+Moment = Any  # a point in one stream's time, as `Stream.now` returns it
+
+
+class Event(Protocol):
+    def query(self) -> bool:
+        """Whether the job has ended."""
+
+
+class Stream(Protocol):
+    """Runs jobs in order, beside the compute stream."""
+
+    @property
+    def wait_seconds(self) -> float:
+        """How long the compute stream has stood still in `wait`."""
+
+    def submit(self, job: Job) -> Event: ...
+
+    def follow_compute(self) -> None:
+        """Hold later jobs back until the compute issued so far has ended."""
+
+    def wait(self, event: Any) -> None:
+        """Hold later compute back until the event's job has ended."""
+
+    def drain(self) -> None:
+        """Block the host until the jobs that compute has waited for have ended, so that it can read their results."""
+
+    def share(self, memory: torch.Tensor) -> None:
+        """Make newly allocated memory safe for jobs to use."""
+
+    def now(self) -> Moment:
+        """Mark the time on the stream of the caller: inside a job this one, elsewhere the compute stream."""
+
+    def seconds(self, start: Moment, end: Moment) -> float:
+        """The time between two marks. It blocks the host until both have passed."""
+
+
+class ThreadEvent:
+    def __init__(self) -> None:
+        self.running = threading.Lock()
+        self.running.acquire()
+        self.ended = False
+        self.error: BaseException | None = None
+
+    def query(self) -> bool:
+        return self.ended
+
+
+class ThreadStream:
+    """The host is the compute stream here, so all compute has ended by the time it is followed."""
+
+    def __init__(self, check: Callable[[BaseException | None], None]) -> None:
+        """`check` is given a job's error, or None from time to time during a long wait. It raises to end the wait."""
+        self.wait_seconds = 0.0
+        self._check = check
+        self._jobs: queue.SimpleQueue[tuple[Job, ThreadEvent] | None] = queue.SimpleQueue()
+        thread = threading.Thread(target=_serve, args=(self._jobs,), name="twinshard stream", daemon=True)
+        thread.start()
+        weakref.finalize(self, stop_thread, thread, lambda jobs=self._jobs: jobs.put(None))
+
+    def submit(self, job: Job) -> ThreadEvent:
+        event = ThreadEvent()
+        self._jobs.put((job, event))
+        return event
+
+    def follow_compute(self) -> None:
+        pass
+
+    def wait(self, event: ThreadEvent) -> None:
+        if not event.ended:
+            start = time.perf_counter()
+            while not event.running.acquire(timeout=0.2) and not event.ended:
+                self._check(None)
+            self.wait_seconds += time.perf_counter() - start
+        if event.error is not None:
+            self._check(event.error)
+
+    def drain(self) -> None:
+        pass
+
+    def share(self, memory: torch.Tensor) -> None:
+        pass
+
+    def now(self) -> float:
+        return time.perf_counter()
+
+    def seconds(self, start: float, end: float) -> float:
+        return end - start
+
+
+def _serve(jobs: "queue.SimpleQueue[tuple[Job, ThreadEvent] | None]") -> None:
+    torch.set_grad_enabled(False)
+    error = None
+    while (entry := jobs.get()) is not None:
+        job, event = entry
+        try:
+            if error is None:  # a wait for a later job stands for all earlier ones, so they all fail
+                job()
+        except BaseException as failure:
+            error = failure.with_traceback(None)
+        del job, entry  # they hold buffers
+        event.error, event.ended = error, True
+        event.running.release()
+
+
+def stop_thread(thread: threading.Thread, signal: Callable[[], object]) -> None:
+    """A daemon thread that is inside torch when the interpreter exits aborts the process, so let it end first."""
+    signal()
+    if thread is not threading.current_thread():
+        thread.join(timeout=1)
+
+
+class CudaStream:
+    """Every wait is an event on the device. The host never blocks."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        # Collectives need few multiprocessors, but need them at once.
+        self._stream = torch.cuda.Stream(device, priority=-1)
+        self._waits: deque[tuple[Moment, Moment]] = deque()
+        self._wait_seconds = 0.0
+
+    @property
+    def wait_seconds(self) -> float:
+        self._count_ended_waits()
+        return self._wait_seconds
+
+    def submit(self, job: Job) -> Event:
+        with torch.cuda.stream(self._stream), torch.no_grad():
+            job()
+        return self._stream.record_event()
+
+    def follow_compute(self) -> None:
+        self._stream.wait_stream(torch.cuda.current_stream(self._device))
+
+    def wait(self, event: torch.cuda.Event) -> None:
+        start = self.now()
+        torch.cuda.current_stream(self._device).wait_event(event)
+        self._waits.append((start, self.now()))
+        self._count_ended_waits()
+
+    def drain(self) -> None:
+        self._stream.synchronize()
+
+    def share(self, memory: torch.Tensor) -> None:
+        # The allocator may hand out memory that queued compute still uses, and take it back under a queued job.
+        self.follow_compute()
+        memory.record_stream(self._stream)
+
+    def now(self) -> Moment:
+        event = torch.cuda.Event(enable_timing=True)
+        event.record(torch.cuda.current_stream(self._device))
+        return event
+
+    def seconds(self, start: Moment, end: Moment) -> float:
+        start.synchronize()
+        end.synchronize()
+        return start.elapsed_time(end) / 1000
+
+    def _count_ended_waits(self) -> None:
+        while self._waits and self._waits[0][1].query():
+            start, end = self._waits.popleft()
+            self._wait_seconds += start.elapsed_time(end) / 1000
+
+
+def new_stream(device: torch.device, check: Callable[[BaseException | None], None]) -> Stream:
+    return CudaStream(device) if device.type == "cuda" else ThreadStream(check)

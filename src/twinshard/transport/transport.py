@@ -1,0 +1,212 @@
+"""The one interface through which the engine moves weights and gradients. Routes and links lie behind it."""
+
+import os
+import socket
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from twinshard._torch import foreach_copy_, profiler_range, registered_memory
+from twinshard.errors import TwinshardError
+from twinshard.plan.layout import Layout
+from twinshard.plan.routes import RouteName, choose_route, count_ranks_per_host
+from twinshard.transport import groups, links, streams
+from twinshard.transport.ledger import Voter
+from twinshard.transport.messages import Fp8Message, Grid, Message, fp8_wire
+from twinshard.transport.streams import Event, Job, Moment
+
+
+class Transport:
+    """Each transfer is a job on the communication stream. The caller orders it against compute."""
+
+    def __init__(self, mesh: DeviceMesh, *, route: RouteName, ranks_per_host: int | None, register: bool) -> None:
+        self.device = groups.device_of(mesh)
+        self._group = group = mesh.get_group(mesh.ndim - 1)
+        self._voter = Voter(group)
+        self._model = f"model {next(self._voter.ledger.model_numbers)}"
+        self._register = register
+        self.stream = streams.new_stream(self.device, self._voter.ledger.check)
+        self.wire_bytes = self.inter_host_bytes = 0
+        self.generation = 0  # of the scratch memory, which messages view
+        self.timings: list[tuple[str, int, Moment, Moment]] | None = None  # filled while it is a list
+        self._scratch: dict[str, torch.Tensor] = {}
+
+        rank, size = group.rank(), group.size()
+        if ranks_per_host is None:
+            ranks_per_host = count_ranks_per_host(_hosts_of(group))
+        if size % ranks_per_host:
+            raise TwinshardError(f"ranks_per_host={ranks_per_host} does not divide {size} ranks. Pass one that does.")
+        self._on_one_host = ranks_per_host == size
+        link = links.link_type(group, self.device)
+        self.route = choose_route(route, size, ranks_per_host, paired=link is links.PairedLink)
+        width = self.route.ranks_per_host
+        self._flat_grid, self._grid = Grid(size, 1, rank, 0), Grid(size // width, width, *divmod(rank, width))
+        self._all = link(group, range(size))
+        self._within_host = link(group, range(rank - rank % width, rank - rank % width + width)) if width > 1 else None
+        self._between_hosts = link(group, range(rank % width, size, width))
+        self.num_replicas = mesh.size(0) if mesh.ndim == 2 else 1
+        if self.num_replicas > 1:
+            self._replica_voter = Voter(mesh.get_group(0))
+            self._replicas = link(mesh.get_group(0), range(self.num_replicas))
+
+    @property
+    def scratch_bytes(self) -> int:
+        return sum(memory.nbytes for memory in self._scratch.values())
+
+    def allocate(self, size_bytes: int) -> torch.Tensor:
+        """Static memory for transfers. Registered with NCCL, it is sent from in place."""
+        with torch.inference_mode(False):
+            memory = registered_memory(self._group, size_bytes, self.device) if self._register else None
+            if memory is None:
+                memory = torch.empty(size_bytes, dtype=torch.uint8, device=self.device)
+        self.stream.share(memory)
+        return memory
+
+    def scratch(self, name: str, size_bytes: int) -> torch.Tensor:
+        """Memory that only jobs touch, so that one of each name serves all units. It grows during the first step."""
+        if name not in self._scratch or self._scratch[name].nbytes < size_bytes:
+            self._scratch[name] = self.allocate(size_bytes)
+            self.generation += 1
+        return self._scratch[name][:size_bytes]
+
+    def release_scratch(self) -> None:
+        self._scratch.clear()
+        self.generation += 1
+
+    def message(
+        self,
+        layout: Layout,
+        dtypes: Sequence[torch.dtype],
+        memory: torch.Tensor,
+        *,
+        by_host: bool,
+        fp8: Sequence[bool] = (),
+    ) -> Message:
+        """Prepare transfers of `memory`, in two levels if `by_host`. It is good until `generation` changes."""
+        grid, size = self._grid if by_host else self._flat_grid, self.route.num_ranks
+        with torch.inference_mode(False):
+            if any(fp8):
+                stage = self.scratch("stage", size * fp8_wire(layout, dtypes, fp8, size).pack_bytes)
+                return Fp8Message(layout, dtypes, memory, stage, grid, fp8)
+            return Message(layout, dtypes, memory, self.scratch("stage", size * layout.pack_bytes), grid)
+
+    def gather(
+        self, name: str, message: Message, shards: Sequence[torch.Tensor] | None, copy: torch.Tensor | None
+    ) -> Event:
+        """Gather `shards`, and keep in `copy` what crossed between hosts. Without shards, gather from `copy`."""
+        across = self._between_hosts if message.grid.ranks_per_host > 1 else self._all
+
+        def job(tag: int) -> None:
+            crossed = message.stage[message.grid.local_rank].view(-1)
+            if shards is not None:
+                message.fill(shards)
+                across.all_gather(message.between_hosts, tag)
+                if copy is not None:
+                    copy.copy_(crossed)
+            elif copy is not None:
+                crossed.copy_(copy)
+            if self._within_host and message.grid.ranks_per_host > 1:
+                self._within_host.all_gather([message.stage.flatten(1)], tag)
+            message.unpack()
+
+        sent = self._count(message, message.layout.shard_bytes * (shards is not None))
+        return self._submit("gather" if shards is not None else "regather", name, job, sent)
+
+    def reduce(self, name: str, message: Message, total: torch.Tensor, partial_dtype: torch.dtype, then: Job) -> Event:
+        """Sum this rank's chunks over all ranks into `total`, in its dtype, and run `then` on the stream.
+
+        With two levels, the hosts' partial sums travel in `partial_dtype`.
+        """
+        layout, dtype, within = message.layout, message.own[0].dtype, self._within_host
+        segments = [segment.view(dtype) for segment in message.between_hosts]
+        starts = [
+            slot.shard_offset_bytes // dtype.itemsize for slot in layout.slots if slot.chunk_bytes and not slot.packed
+        ]
+        sums = [total[start : start + segment.shape[1]] for start, segment in zip([*starts, 0], segments, strict=False)]
+        inbox_bytes = 0
+        if within:
+            rows = message.stage.flatten(1).view(dtype)
+            partial = self.scratch("partial", rows.shape[1] * total.itemsize).view(total.dtype)
+            # Once the host has summed its rows, the stage is free to hold the narrowed partial sums.
+            narrow = message.stage.view(-1)[: partial.numel() * partial_dtype.itemsize]
+            crossing = partial if partial_dtype == total.dtype else narrow.view(partial_dtype)
+            segments = [crossing.view(message.grid.num_hosts, -1)]
+            inbox_bytes = within.inbox_numel([rows.shape[1]], dtype != total.dtype) * dtype.itemsize
+        sent_dtype = segments[0].dtype
+        numel = self._between_hosts.inbox_numel([part.numel() for part in sums], sent_dtype != total.dtype)
+        inbox = self.scratch("inbox", max(inbox_bytes, numel * sent_dtype.itemsize))
+
+        def job(tag: int) -> None:
+            message.pack()
+            if within:
+                within.reduce_scatter([rows], [partial], inbox[:inbox_bytes].view(dtype), tag)
+                if crossing is not partial:
+                    crossing.copy_(partial)
+            self._between_hosts.reduce_scatter(
+                segments, sums, inbox[: numel * sent_dtype.itemsize].view(sent_dtype), tag
+            )
+            then()
+
+        sent = self._count(message, layout.shard_bytes // dtype.itemsize * sent_dtype.itemsize)
+        return self._submit("reduce", name, job, sent)
+
+    def average(self, name: str, tensors: Sequence[torch.Tensor], dtype: torch.dtype) -> Event:
+        """Average gradient shards over the replicas, in one message of `dtype`."""
+        sizes = [tensor.numel() for tensor in tensors]
+        flat = self.scratch("average", sum(sizes) * dtype.itemsize).view(dtype)
+
+        def job(tag: int) -> None:
+            parts = [part.view(tensor.shape) for part, tensor in zip(flat.split(sizes), tensors, strict=True)]
+            foreach_copy_(parts, tensors)
+            self._replicas.all_reduce(flat)
+            flat.div_(self.num_replicas)
+            foreach_copy_(tensors, parts)
+
+        sent = 2 * flat.nbytes * (self.num_replicas - 1) // self.num_replicas
+        self.wire_bytes += sent
+        self.inter_host_bytes += sent
+        ledger = self._replica_voter.ledger
+        ledger.record(f"average {name} of {self._model}")
+        event = ledger.last_events["transfer"] = self._submit("average", name, job, sent)
+        return event
+
+    def vote(self, label: str, flags: Sequence[bool] = ()) -> Callable[[], Sequence[bool]]:
+        """Check that the ranks are in step. The returned function waits, and says which flags any rank has set."""
+        return self._voter.vote(f"{label} of {self._model}", flags)
+
+    def vote_among_replicas(self, label: str, flags: Sequence[bool]) -> Sequence[bool]:
+        return self._replica_voter.vote(f"{label} of {self._model}", flags)() if self.num_replicas > 1 else flags
+
+    def _count(self, message: Message, crossing_chunk_bytes: int) -> int:
+        num_hosts, ranks_per_host = message.grid[:2]
+        crossing = (num_hosts - 1) * crossing_chunk_bytes
+        sent = crossing + (ranks_per_host - 1) * num_hosts * message.layout.shard_bytes
+        self.wire_bytes += sent
+        self.inter_host_bytes += 0 if self._on_one_host else crossing
+        return sent
+
+    def _submit(self, verb: str, name: str, job: Callable[[int], None], sent_bytes: int) -> Event:
+        ledger, stream, timings = self._voter.ledger, self.stream, self.timings
+        tag = ledger.record(f"{verb} {name} of {self._model}")
+
+        def timed_job() -> None:
+            start = None if timings is None else stream.now()
+            job(tag)
+            if timings is not None:
+                timings.append((verb, sent_bytes, start, stream.now()))
+
+        with profiler_range(verb, name):
+            event = ledger.last_events["transfer"] = stream.submit(timed_job)
+        return event
+
+
+def _hosts_of(group: dist.ProcessGroup) -> list[object]:
+    """Torchrun says how many ranks it started on a host. Host names mislead in containers, so they come second."""
+    width = int(os.environ.get("LOCAL_WORLD_SIZE", 0))
+    ranks = dist.get_process_group_ranks(group)
+    seen = groups.collect((width, socket.gethostname()), group)
+    if width and all(other == width for other, _ in seen):
+        return [rank // width for rank in ranks]
+    return [name for _, name in seen]
