@@ -59,16 +59,17 @@ def launch(function: Callable[..., Result], *args: Any, num_ranks: int | None = 
     for name in ("torch.distributed.elastic.multiprocessing.api", "torch.multiprocessing.spawn"):
         logging.getLogger(name).setLevel(logging.CRITICAL)  # they would report the failure again
     handlers = {number: signal.getsignal(number) for number in (*STOP_SIGNALS, signal.SIGQUIT)}
+    ignored = [number for number, handler in handlers.items() if handler == signal.SIG_IGN]  # as under nohup
     with tempfile.TemporaryDirectory(prefix="twinshard-") as logs:
         ranks = start_processes(
             name="twinshard",
             entrypoint=_run_rank,
-            args=dict.fromkeys(range(num_ranks), (function, args, os.getpid())),
+            args=dict.fromkeys(range(num_ranks), (function, args, os.getpid(), ignored)),
             envs={rank: _environment(rank, num_ranks, port) for rank in range(num_ranks)},
             logs_specs=DefaultLogsSpecs(logs),
         )
         try:
-            return _supervise(ranks, store)
+            return _supervise(ranks, store, ignored)
         finally:
             ranks.close(signal.SIGKILL)
             for number, handler in handlers.items():
@@ -89,7 +90,7 @@ def _environment(rank: int, num_ranks: int, port: int) -> dict[str, str]:
     }
 
 
-def _supervise(ranks: PContext, store: dist.Store) -> Any:
+def _supervise(ranks: PContext, store: dist.Store, ignored: list[signal.Signals]) -> Any:
     received: list[int] = []
 
     def pass_on(number: int, frame: object) -> None:
@@ -102,7 +103,7 @@ def _supervise(ranks: PContext, store: dist.Store) -> Any:
                 continue
 
     for number in STOP_SIGNALS:
-        signal.signal(number, pass_on)
+        signal.signal(number, signal.SIG_IGN if number in ignored else pass_on)
     while True:
         # Read first: if a rank's death caused the error, the poll that follows sees that death.
         failed = store.check([_ERROR_KEY])
@@ -123,8 +124,12 @@ def _supervise(ranks: PContext, store: dist.Store) -> Any:
     raise TwinshardError(store.get(_ERROR_KEY).decode())
 
 
-def _run_rank(function: Callable[..., Result], args: tuple[Any, ...], launcher_pid: int) -> Result | None:
+def _run_rank(
+    function: Callable[..., Result], args: tuple[Any, ...], launcher_pid: int, ignored: list[signal.Signals]
+) -> Result | None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # else Ctrl-C prints a traceback for each rank
+    for number in ignored:
+        signal.signal(number, signal.SIG_IGN)
     _end_with(launcher_pid)
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, torch.get_num_threads() // int(os.environ["WORLD_SIZE"])))
