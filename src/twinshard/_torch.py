@@ -106,10 +106,10 @@ def has_gradient_hooks(parameter: torch.Tensor) -> bool:
     return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
 
 
-def copy_gradient_hooks(source: torch.Tensor, target: torch.Tensor) -> None:
-    """The tables are shared, so that the handles which users hold can still remove their hooks."""
+def move_gradient_hooks(source: torch.Tensor, target: torch.Tensor) -> None:
+    """The tables themselves move, so that the handles which users hold can still remove their hooks."""
     if source._backward_hooks:
-        target._backward_hooks = source._backward_hooks
+        target._backward_hooks, source._backward_hooks = source._backward_hooks, None
     if source._post_accumulate_grad_hooks:
         target._post_accumulate_grad_hooks = source._post_accumulate_grad_hooks
 

@@ -153,9 +153,9 @@ def _shard_new_parameters(
         meta.initialize(model, blocks, on_meta, options)
     bindings = shards.bindings_of(model)
     for parameter in unsharded().values():
-        source = None if parameter in on_meta else shards.from_first_rank(parameter, options.mesh)
-        master = shards.needs_master(parameter, options)
-        shards.replace(
-            parameter, shards.make_shard(parameter, options, master=master, source=source), bindings[parameter]
-        )
+        shard = shards.successor(parameter, options.mesh)
+        if shard is None:
+            source = None if parameter in on_meta else shards.from_first_rank(parameter, options.mesh)
+            shard = shards.make_shard(parameter, options, master=shards.needs_master(parameter, options), source=source)
+        shards.replace(parameter, shard, bindings[parameter])
     shards.place_buffers(model, options.mesh, from_first=True, skipped=on_meta)

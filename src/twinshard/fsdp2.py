@@ -64,7 +64,10 @@ def fully_shard(
             fresh.setdefault(parameter, []).extend(bindings[parameter])
 
     for parameter, places in fresh.items():
-        shards.replace(parameter, shards.make_shard(parameter, options, master=False), places)
+        shard = shards.successor(parameter, options.mesh)
+        shards.replace(
+            parameter, shards.make_shard(parameter, options, master=False) if shard is None else shard, places
+        )
     for each in modules:
         shards.place_buffers(each, options.mesh, from_first=False)
         make_root(mark(each, Mark(options, is_block=None, ignored=ignored)))

@@ -99,5 +99,6 @@ def _choose(name: str, choice: BlockChoice, num_blocks: int) -> Sequence[int]:
     if isinstance(choice, Sequence) and all(number in range(num_blocks) for number in choice):
         return choice
     raise TwinshardError(
-        f"{name} cannot be {choice!r}: the model has {num_blocks} blocks. Pass True, a count, or a list of block numbers."
+        f"{name} cannot be {choice!r}: the model has {num_blocks} blocks. "
+        "Pass True, a count, or a list of block numbers."
     )

@@ -4,7 +4,7 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from itertools import zip_longest
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -13,14 +13,14 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 from torch.utils.weak import WeakIdKeyDictionary
 
-from twinshard._torch import copy_gradient_hooks, join_meshes, make_dtensor, make_spec, strided_shard
+from twinshard._torch import move_gradient_hooks, join_meshes, make_dtensor, make_spec, strided_shard
 from twinshard.errors import RankMismatchError, TwinshardError
 from twinshard.options import Options
 from twinshard.transport import groups
 
 Binding = tuple[dict[str, Any], str]  # a module's parameter table, and a key in it
 
-# Parameters that could not be turned into shards in place. An optimizer that holds one would train nothing.
+# The shards that took the place of parameters which something still holds, such as an optimizer that was built early.
 retired: WeakIdKeyDictionary = WeakIdKeyDictionary()
 # For a mesh of data-parallel and then tensor-parallel dimensions, its two halves.
 _halves: dict[DeviceMesh, tuple[DeviceMesh, DeviceMesh]] = {}
@@ -128,15 +128,28 @@ def _row_split_factor(parameter: DTensor) -> int:
 
 
 def replace(parameter: nn.Parameter, shard: nn.Parameter, bindings: list[Binding]) -> None:
-    """Keep the object if torch allows, so that ties, and an optimizer that was built earlier, follow."""
-    vars(shard).update(vars(parameter))
-    copy_gradient_hooks(parameter, shard)
-    try:
-        torch.utils.swap_tensors(parameter, shard)
-    except RuntimeError:  # a live graph or a weak reference holds on to it
-        retired[parameter] = None
-        for table, key in bindings:
-            table[key] = shard
+    """Put the shard in the parameter's place, with its attributes and hooks, and make later use of the old one loud."""
+    if parameter not in retired:
+        vars(shard).update(vars(parameter))
+        move_gradient_hooks(parameter, shard)
+        retired[parameter] = shard
+        if parameter.requires_grad:
+            parameter.register_hook(_refuse_gradient)
+    for table, key in bindings:
+        table[key] = shard
+
+
+def successor(parameter: nn.Parameter, mesh: DeviceMesh) -> nn.Parameter | None:
+    """The shard of a parameter that another module shares, and that was sharded there first."""
+    shard = retired.get(parameter)
+    return shard if shard is not None and is_sharded(shard, mesh) else None
+
+
+def _refuse_gradient(grad: torch.Tensor) -> NoReturn:
+    raise TwinshardError(
+        f"A parameter of shape {tuple(grad.shape)} was used through a reference from before sharding, so it would "
+        "never be trained. Read parameters from their modules, rather than keeping them in a list or a closure."
+    )
 
 
 def needs_master(parameter: torch.Tensor, options: Options) -> bool:

@@ -85,8 +85,8 @@ class Use:
         grads = [grad.to_dense() if grad is not None and grad.is_sparse else grad for grad in grads]
         if torch.is_grad_enabled():
             raise TwinshardError(
-                f"The gradients of {self.unit.name} cannot be differentiated again, because they are summed over ranks. "
-                "Use create_graph=True only for gradients of inputs, through torch.autograd.grad."
+                f"The gradients of {self.unit.name} cannot be differentiated again, because they are summed over "
+                "ranks. Use create_graph=True only for gradients of inputs, through torch.autograd.grad."
             )
         if self._in_place:
             return [

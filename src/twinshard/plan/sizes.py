@@ -25,7 +25,8 @@ def parse_budget(budget: Budget, *, device_bytes: int) -> int:
             amount = int(float(match[1]) * _UNITS[match[2]]) if match[2] else float(match[1])
     if isinstance(amount, bool) or not isinstance(amount, int | float) or not 0 < amount < float("inf"):
         raise TwinshardError(
-            f"memory_budget cannot be {budget!r}. Pass bytes, a size such as '70GiB', a fraction such as 0.8, or 'auto'."
+            f"memory_budget cannot be {budget!r}. "
+            "Pass bytes, a size such as '70GiB', a fraction such as 0.8, or 'auto'."
         )
     return int(amount * device_bytes if amount <= 1 else amount)
 

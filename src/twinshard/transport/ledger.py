@@ -85,7 +85,7 @@ class Voter:
             return lambda: flags
         entry = self.ledger.num_entries
         ballot = bytearray([0, *flags])
-        event = self._stream.submit(partial(_spread, torch.frombuffer(ballot, dtype=torch.uint8), self._hosts, tag))
+        event = self._stream.submit(partial(_spread, ballot, self._hosts, tag))
         self.ledger.last_events["vote"] = event
 
         def result() -> Sequence[bool]:
@@ -96,9 +96,10 @@ class Voter:
         return result
 
 
-def _spread(ballot: torch.Tensor, group: dist.ProcessGroup, tag: int) -> None:
+def _spread(flags: bytearray, group: dist.ProcessGroup, tag: int) -> None:
     """Combine all ranks' ballots in log2(ranks) rounds. Gloo's own all-reduce takes a round for each rank."""
     rank, size, distance = group.rank(), group.size(), 1
+    ballot = torch.frombuffer(flags, dtype=torch.uint8)
     received = torch.empty_like(ballot)
     while distance < size:
         works = [

@@ -100,8 +100,8 @@ class ThreadStream:
         return end - start
 
 
+@torch.inference_mode()  # jobs may then write to memory that was allocated in any mode
 def _serve(jobs: "queue.SimpleQueue[tuple[Job, ThreadEvent] | None]") -> None:
-    torch.set_grad_enabled(False)
     error = None
     while (entry := jobs.get()) is not None:
         job, event = entry
@@ -138,7 +138,7 @@ class CudaStream:
         return self._wait_seconds
 
     def submit(self, job: Job) -> Event:
-        with torch.cuda.stream(self._stream), torch.no_grad():
+        with torch.cuda.stream(self._stream), torch.inference_mode():
             job()
         return self._stream.record_event()
 
