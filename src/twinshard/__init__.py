@@ -9,9 +9,21 @@ if TYPE_CHECKING:
     from twinshard.api import gathered, shard
     from twinshard.checkpoint import load, save
     from twinshard.fsdp2 import fully_shard
+    from twinshard.hf.export import save_pretrained
+    from twinshard.hf.weights import from_pretrained
     from twinshard.reports import report
 
-__all__ = ["TwinshardError", "fully_shard", "gathered", "load", "report", "save", "shard"]
+__all__ = [
+    "TwinshardError",
+    "from_pretrained",
+    "fully_shard",
+    "gathered",
+    "load",
+    "report",
+    "save",
+    "save_pretrained",
+    "shard",
+]
 
 # Each name is imported on first use, so that a program pays only for the parts that it calls.
 _HOMES = {
@@ -21,6 +33,8 @@ _HOMES = {
     "report": "twinshard.reports",
     "load": "twinshard.checkpoint",
     "save": "twinshard.checkpoint",
+    "from_pretrained": "twinshard.hf.weights",
+    "save_pretrained": "twinshard.hf.export",
 }
 
 

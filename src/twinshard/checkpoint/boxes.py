@@ -40,6 +40,13 @@ class Box:
     def slices(self) -> tuple[slice, ...]:
         return tuple(slice(start, start + size) for start, size in zip(self.offsets, self.sizes, strict=True))
 
+    def row_share(self, rank: int, num_ranks: int) -> "Box":
+        """Return one rank's even share of this box's rows."""
+        if not self.sizes:
+            return self
+        start, stop = (self.sizes[0] * number // num_ranks for number in (rank, rank + 1))
+        return Box((self.offsets[0] + start, *self.offsets[1:]), (stop - start, *self.sizes[1:]))
+
     def within(self, outer: "Box") -> "Box":
         """Return this box relative to the corner of `outer`."""
         return Box(tuple(ours - theirs for ours, theirs in zip(self.offsets, outer.offsets, strict=True)), self.sizes)

@@ -1,10 +1,9 @@
-"""The JSON files that describe a transformers or PEFT model, found without importing either package."""
+"""Describes a transformers or PEFT model, without importing either package."""
 
 import copy
 import json
+import os
 from typing import Any
-
-CONFIG, GENERATION_CONFIG, ADAPTER_CONFIG = "config.json", "generation_config.json", "adapter_config.json"
 
 
 def is_peft_wrapper(model: Any) -> bool:
@@ -27,7 +26,10 @@ def describe(model: Any) -> dict[str, Any] | None:
     config.architectures = [_architecture(base)]
     generation = getattr(base, "generation_config", None)
     adapters = {name: model.peft_config[name].to_dict() for name in active_adapters(model)}
+    # Only `from_pretrained` sets this attribute. A model built from a bare config may use any tokenizer.
+    source = str(base.name_or_path) if hasattr(base, "_weight_conversions") else ""
     return {
+        "source": os.path.abspath(source) if os.path.isdir(source) else source,
         "config": json.loads(config.to_json_string()),
         "generation_config": None if generation is None else json.loads(generation.to_json_string()),
         "adapters": json.loads(json.dumps(adapters, default=sorted)),  # PEFT keeps module names in sets

@@ -2,7 +2,6 @@
 
 import logging
 import os
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
@@ -15,7 +14,16 @@ from twinshard.checkpoint.boxes import Box, local_part
 from twinshard.checkpoint.optimizers import OptimizerLoad
 from twinshard.checkpoint.reader import NeedsCodeError, Reader, Record
 from twinshard.checkpoint.saving import idle_ranks
-from twinshard.checkpoint.state import Optimizers, as_list, clean_name, model_state, some, unwrapped
+from twinshard.checkpoint.state import (
+    Optimizers,
+    as_list,
+    clean_name,
+    missing_names,
+    model_state,
+    some,
+    tied_names,
+    unwrapped,
+)
 from twinshard.checkpoint.tree import entries, find_model, rebuild
 from twinshard.errors import TwinshardError
 
@@ -58,27 +66,20 @@ class _ModelLoad:
         self.reader, self.model = reader, model
         self.state = model_state(model)
         self.saved, self.beside = find_model(reader.tree, self.state)
-        names_of_param = defaultdict(list)
-        for name, param in model.named_parameters(remove_duplicate=False):
-            names_of_param[id(param)].append(clean_name(name))
-        # Of a tied weight's names, a checkpoint needs one.
-        self.ties = [[name for name in names if name in self.saved] for names in names_of_param.values()]
-        covered = {
-            name for names, found in zip(names_of_param.values(), self.ties, strict=True) if found for name in names
-        }
+        self.ties = [[name for name in names if name in self.saved] for names in tied_names(model)]
         repeats = {name for names in self.ties for name in names[1:]}
-        self._check_match(covered)
+        self._check_match()
         self.boxes = {
             name: Box.held(value)
             for name, value in self.state.items()
             if name in self.saved and name not in repeats and not _is_extra_state(name)
         }
 
-    def _check_match(self, covered: set[str]) -> None:
+    def _check_match(self) -> None:
         problems = []
         # An empty dict leaves no entry.
         needed = [name for name, value in self.state.items() if not isinstance(value, dict) or value]
-        if missing := [name for name in needed if name not in self.saved and name not in covered]:
+        if missing := missing_names(self.model, needed, self.saved):
             problems.append(f"it lacks {some(missing)}")
         if unexpected := [name for name in self.saved if name not in self.state]:
             problems.append(f"the model lacks {some(unexpected)}")

@@ -4,7 +4,7 @@ import copy
 import io
 import pickle
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -47,6 +47,20 @@ def model_state(model: nn.Module) -> dict[str, Any]:
             f"{some(empty)} of the model are on the meta device. Let twinshard.shard initialise the model first."
         )
     return state
+
+
+def tied_names(model: nn.Module) -> list[list[str]]:
+    """Return the names of each parameter. A tied weight has several."""
+    names: dict[int, list[str]] = {}
+    for name, param in model.named_parameters(remove_duplicate=False):
+        names.setdefault(id(param), []).append(clean_name(name))
+    return list(names.values())
+
+
+def missing_names(model: nn.Module, needed: Iterable[str], saved: Container[str]) -> list[str]:
+    """Return the names in `needed` that are not saved. Of a tied weight's names, one is enough."""
+    covered = {name for names in tied_names(model) if any(other in saved for other in names) for name in names}
+    return [name for name in needed if name not in saved and name not in covered]
 
 
 def as_list(optimizers: Optimizers) -> list[Optimizer]:

@@ -152,14 +152,14 @@ def commit(directory: Path, receipts: list[Receipt], description: dict[str, Any]
         with open(draft, "wb") as file:
             file.write(_encode(receipts, description))
             sync(file)
-        sync_directory(directory)
+        sync_path(directory)
         os.replace(draft, directory / METADATA_NAME)
     except Exception:
         if not _names(directory / METADATA_NAME, receipts[0].file):
             remove([draft, *(directory / name for name in files)])
         raise
-    sync_directory(directory)  # the rename must be on disk before the old files go
-    sync_directory(directory.parent)
+    sync_path(directory)  # the rename must be on disk before the old files go
+    sync_path(directory.parent)
     remove([path for path in directory.glob("*.distcp") if path.name not in files])
 
 
@@ -201,10 +201,11 @@ def sync(file: BinaryIO) -> None:
     os.fsync(file.fileno())
 
 
-def sync_directory(directory: Path) -> None:
-    """Do the same for the names in a directory, where the file system and its permissions allow it."""
-    with contextlib.suppress(OSError):
-        descriptor = os.open(directory, os.O_RDONLY)
+def sync_path(path: Path) -> None:
+    """Do the same for a closed file, or for the names in a directory."""
+    # Some file systems cannot sync a directory, and a parent may not be readable.
+    with contextlib.suppress(OSError) if path.is_dir() else contextlib.nullcontext():
+        descriptor = os.open(path, os.O_RDONLY)
         try:
             os.fsync(descriptor)
         finally:

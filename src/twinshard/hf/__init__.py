@@ -1,0 +1,1 @@
+"""Hugging Face integration. Importing this package imports neither transformers nor its relatives."""

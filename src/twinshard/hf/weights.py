@@ -1,0 +1,212 @@
+"""`from_pretrained`: build a model without weights, shard it, and read each rank's own rows."""
+
+import copy
+import logging
+import os
+import re
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+from transformers.initialization import meta_device_safe_creation_ops
+
+from twinshard._torch import make_dtensor
+from twinshard.api import shard, start_ranks
+from twinshard.checkpoint import is_checkpoint
+from twinshard.checkpoint.boxes import Box, local_part
+from twinshard.checkpoint.ranks import Ranks
+from twinshard.checkpoint.saving import idle_ranks
+from twinshard.checkpoint.state import missing_names, some, tied_names
+from twinshard.engine.shards import bindings_of, replace
+from twinshard.errors import TwinshardError
+from twinshard.hf.conversions import Sources
+from twinshard.hf.files import WeightFiles, find_file
+
+logger = logging.getLogger(__name__)
+
+# Old files hold these buffers, which models now compute.
+_OBSOLETE = (r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$", r"\.(attn|attention)\.(masked_)?bias$")
+
+
+def from_pretrained(
+    name_or_dir: str | os.PathLike[str],
+    *,
+    model_class: Any = None,
+    config: Any = None,
+    dtype: torch.dtype | None = None,
+    attn_implementation: str | None = None,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+    **shard_options: Any,
+) -> Any:
+    """Return a sharded transformers model, in eval mode as transformers returns it. Call it on every rank.
+
+    Args:
+        model_class: a model class or an Auto class. By default, the class that was saved. If given, a head that the
+            files lack is initialised; any other missing weight is an error.
+        config: a transformers config to use instead of the saved one.
+        dtype: of the weights. By default, the saved one. With `param_dtype`, trainable weights are held in fp32.
+        shard_options: as for `twinshard.shard`.
+    """
+    name, device = os.fspath(name_or_dir), start_ranks()
+    ranks, task = idle_ranks(), f"load the model {name!r}"
+
+    def build() -> _Loading:
+        settings = config or _find_config(name, revision, trust_remote_code)
+        if getattr(settings, "quantization_config", None):
+            raise TwinshardError("its weights are quantised, and cannot be sharded. Use an unquantised release of it.")
+        files = WeightFiles(name, revision)
+        stored_dtypes = (tensor.dtype for tensor in files.meta.values() if tensor.is_floating_point())
+        chosen = (None if dtype == "auto" else dtype) or settings.dtype or next(stored_dtypes, torch.float32)
+        options = {"attn_implementation": attn_implementation} if attn_implementation else {}
+        model = build_empty(settings, model_class, name, trust_remote_code, dtype=chosen, **options)
+        if model.can_generate() and find_file(name, "generation_config.json", revision):
+            model.generation_config = transformers.GenerationConfig.from_pretrained(name, revision=revision or "main")
+        return _Loading(model, Sources(model, files), ranks, may_add_head=model_class is not None)
+
+    loading = ranks.attempt(task, build)
+    for differing in ranks.all_gather(ranks.attempt(task, loading.find_false_ties)):
+        loading.untie(differing)
+    new_weights = ranks.broadcast(ranks.attempt(task, loading.make_the_rest))
+    model = shard(loading.model, initialize=False, **shard_options)
+    place = torch.device("cpu") if shard_options.get("offload") else device
+    ranks.attempt(task, lambda: loading.fill(new_weights, place, pinned=device.type == "cuda" and place != device))
+    return model.eval()
+
+
+def _find_config(name: str, revision: str | None, trust_remote_code: bool) -> Any:
+    if is_checkpoint(name):
+        raise TwinshardError("it is a checkpoint. Use twinshard.load, or convert it with `twinshard export`.")
+    if not find_file(name, "config.json", revision):
+        raise TwinshardError("it has no config.json. For an adapter, load its base model, and add it with PEFT.")
+    return transformers.AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=trust_remote_code)
+
+
+def build_empty(config: Any, model_class: Any, name: str, trust_remote_code: bool, **options: Any) -> Any:
+    """Return a model on the meta device, with the dtypes that transformers would give its weights."""
+    config = copy.deepcopy(config)
+    config.name_or_path = name
+    if model_class is None and not (trust_remote_code and hasattr(config, "auto_map")):
+        model_class = getattr(transformers, (config.architectures or [""])[0], None)
+    model_class = model_class or transformers.AutoModelForCausalLM
+    with torch.device("meta"), meta_device_safe_creation_ops():
+        if hasattr(model_class, "from_config"):
+            model = model_class.from_config(config, trust_remote_code=trust_remote_code, **options)
+        else:
+            model = model_class._from_config(config, **options)
+    for key, tensor in model.state_dict(keep_vars=True).items():
+        if stays_fp32(model, key, model.config.dtype) and tensor.is_floating_point():
+            tensor.data = tensor.data.float()
+    return model
+
+
+def stays_fp32(model: Any, name: str, dtype: torch.dtype) -> bool:
+    """Tell whether the model asks for this weight in fp32 when the rest are in `dtype`."""
+    return any(re.search(pattern.replace("*", ".*"), name) for pattern in model._get_dtype_plan(dtype))
+
+
+class _Loading:
+    """The steps from a model on the meta device to a loaded one. Making one checks names and shapes."""
+
+    def __init__(self, model: Any, sources: Sources, ranks: Ranks, *, may_add_head: bool) -> None:
+        self.model, self.sources, self.ranks = model, sources, ranks
+        state = model.state_dict()
+        for name, shape in sources.shapes.items():
+            if name in state and shape != state[name].shape:
+                raise TwinshardError(
+                    f"{name!r} is {list(shape)} in its files and {list(state[name].shape)} by its config. "
+                    "Use the config that belongs to the weights."
+                )
+        optional = [*(model._keys_to_ignore_on_load_missing or ()), r"\.num_batches_tracked$"]
+        missing = _unmatched(missing_names(model, state, sources.shapes), optional)
+        if lacking := [name for name in missing if not (may_add_head and self._is_head(name))]:
+            raise TwinshardError(
+                f"its files lack {some(lacking)}. Use the config that belongs to the weights; "
+                "for a new head, name the model_class."
+            )
+        unused = _unmatched(sources.unused, [*(model._keys_to_ignore_on_load_unexpected or ()), *_OBSOLETE])
+        if ranks.rank == 0 and missing:
+            logger.warning("The files lack %s, which start from random values.", some(missing))
+        if ranks.rank == 0 and unused:
+            logger.warning("%s has no use for %s in the files.", type(model).__name__, some(unused))
+
+    def _stored(self, names: list[str]) -> list[str]:
+        return [name for name in names if name in self.sources.shapes]
+
+    def _is_head(self, name: str) -> bool:
+        if ".pooler." in f".{name}":
+            return True
+        if self.model.can_generate():  # a random language-model head is a broken download, not a new task
+            return False
+        return self.model.base_model is not self.model and not name.startswith(f"{self.model.base_model_prefix}.")
+
+    def find_false_ties(self) -> list[str]:
+        """Name the weights that the config ties but the files store differently. Each rank compares its share."""
+        differing = []
+        for first, *others in filter(None, map(self._stored, tied_names(self.model))):
+            box = Box.whole(self.sources.shapes[first]).row_share(self.ranks.rank, self.ranks.size)
+            for other in others if box.numel else ():
+                if not torch.equal(self.sources.read(first, box), self.sources.read(other, box)):
+                    differing.append(other)
+        return differing
+
+    def untie(self, names: list[str]) -> None:
+        """Keep both weights, as transformers does."""
+        for name in names:
+            owner, _, attribute = name.rpartition(".")
+            setattr(self.model.get_submodule(owner), attribute, copy.deepcopy(self.model.get_parameter(name)))
+            ties = self.model.all_tied_weights_keys
+            self.model.all_tied_weights_keys = {
+                alias: ties[alias] for alias in ties if name not in (alias, ties[alias])
+            }
+
+    @torch.no_grad()
+    def make_the_rest(self) -> dict[str, torch.Tensor]:
+        """Compute or read the buffers, and return values for the weights that the files lack.
+
+        The model's initialiser runs while the stored weights are still on the meta device, where it cannot harm them.
+        """
+        model, new = self.model, {}
+        for names in tied_names(model):
+            param = model.get_parameter(names[0])
+            if self._stored(names):
+                param._is_hf_initialized = True
+            else:
+                torch.utils.swap_tensors(param, nn.Parameter(_unset(param), param.requires_grad))
+                new[names[0]] = param
+        for module in model.modules():
+            module._buffers.update({key: _unset(old) for key, old in module._buffers.items() if old is not None})
+        model.initialize_weights()
+        buffers = dict(model.named_buffers())
+        for name in self._stored(list(buffers)):
+            buffers[name].copy_(self.sources.read(name, Box.whole(buffers[name].shape)))
+        if unset := [name for name, value in (buffers | new).items() if value.isnan().any()]:
+            raise TwinshardError(f"{some(unset)} are neither in its files nor set by _init_weights. Set them there.")
+        values = {name: param.detach() for name, param in new.items()}
+        for param in new.values():
+            torch.utils.swap_tensors(param, nn.Parameter(torch.empty_like(param, device="meta"), param.requires_grad))
+        return values
+
+    @torch.no_grad()
+    def fill(self, new_weights: dict[str, torch.Tensor], device: torch.device, *, pinned: bool) -> None:
+        """Give each shard its memory and its rows."""
+        bindings = bindings_of(self.model)
+        for names in tied_names(self.model):
+            param = self.model.get_parameter(names[0])
+            box, stored = Box.held(param), self._stored(names)
+            local = torch.empty(local_part(param).shape, dtype=param.dtype, device=device, pin_memory=pinned)
+            if box.numel:
+                local.copy_(self.sources.read(stored[0], box) if stored else new_weights[names[0]][box.slices])
+            replace(param, nn.Parameter(make_dtensor(local, param._spec), param.requires_grad), bindings[param])
+
+
+def _unset(tensor: torch.Tensor) -> torch.Tensor:
+    """Return host memory for a meta tensor, filled so that it shows if nothing sets it."""
+    if not tensor.is_meta:
+        return tensor
+    return torch.full(tensor.shape, torch.nan if tensor.is_floating_point() else 0, dtype=tensor.dtype, device="cpu")
+
+
+def _unmatched(names: list[str], patterns: Any) -> list[str]:
+    return [name for name in names if not any(re.search(pattern, name) for pattern in patterns)]
