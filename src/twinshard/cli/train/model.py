@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
 import os
 from collections.abc import Iterator
@@ -149,19 +150,20 @@ def build_model(config: Config, design: Design) -> Any:
         "param_dtype": torch.bfloat16 if config.dtype == "bfloat16" else None,
         "memory_budget": _budget(config.memory_budget),
     }
+    load = functools.partial(twinshard.from_pretrained, config.model or "", attn_implementation=config.attention)
     torch.manual_seed(config.seed)
-    model: Any
-    if design.is_pretrained:
-        model = twinshard.from_pretrained(config.model, **options)
+    if config.lora_rank:  # frozen weights need no fp32 master
+        dtype = options["param_dtype"] or torch.float32
+        model = load(dtype=dtype)
+        model = twinshard.shard(_with_lora(model, config), **options)
+    elif design.is_pretrained:  # in the saved dtype, often bf16, small updates would be rounded away
+        model = load(dtype=torch.float32, **options)
     else:
         with _explained(f"build the model {config.model}"), torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(design.shape, dtype=torch.float32, trust_remote_code=False)
+            model = AutoModelForCausalLM.from_config(
+                design.shape, dtype=torch.float32, attn_implementation=config.attention, trust_remote_code=False
+            )
         twinshard.shard(model, **options)
-    if config.attention:
-        with _explained(f"use the attention {config.attention}"):
-            model.set_attn_implementation(config.attention)
-    if config.lora_rank:
-        model = twinshard.shard(_with_lora(model, config), **options)
     return chunked_loss(model).train()
 
 
