@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from twinshard.engine.budget import Budgeter
 from twinshard.engine.entries import root_entry
 from twinshard.engine.memory import memory_by_kind
 from twinshard.plan.choices import Plan
@@ -46,8 +45,7 @@ def report(model: nn.Module) -> Report:
     """Describe a sharded model on this rank. It sends nothing, so one rank may call it alone."""
     root = root_entry(model)
     engine = root.engine or root.ready_site().engine
-    transport, observer = engine.transport, engine.observer
-    budgeter = observer if isinstance(observer, Budgeter) else None
+    transport, budgeter = engine.transport, engine.budgeter
     prediction = budgeter.prediction if budgeter else None
     return Report(
         num_ranks=engine.options.mesh.size(),

@@ -51,7 +51,7 @@ def assemble(root: nn.Module, marks: Mapping[nn.Module, Mark], switches: Switche
     if marks[root].is_block is None:
         follow_marks(engine, marks)
     if options.memory_budget is not None:
-        engine.observer = Budgeter(engine, root, options.memory_budget)
+        engine.budgeter = Budgeter(engine, options.memory_budget)
     _watch_optimizers()
     return {
         module: Site(
@@ -125,4 +125,5 @@ def _check_optimizer(optimizer: torch.optim.Optimizer, args: object, kwargs: obj
                     )
     for engine in engines:
         engine.optimizers.add(optimizer)
-        engine.observer.optimizer_steps(optimizer)
+        if engine.budgeter is not None:
+            engine.budgeter.optimizer_steps(optimizer)

@@ -58,10 +58,11 @@ def call(site: Site, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     engine.begin_call((args, kwargs))
     try:
         choice = engine.choices.get(site.module)
+        gauge = engine.observer.call_enters(site.module, (args, kwargs))
         if choice is None or choice.recompute == "nothing" or not torch.is_grad_enabled():
-            output = _run(site, method, args, kwargs, engine.tape)
+            output = _run(site, method, args, kwargs, gauge or engine.tape)
         else:
-            tape = linear.Tape() if choice.recompute == "cheap" else None
+            tape = gauge or (linear.Tape() if choice.recompute == "cheap" else None)
             output = recomputed(site.module, partial(_run, site, method), args, kwargs, tape)
         failed = False
         return output

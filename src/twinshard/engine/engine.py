@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext, suppress
+from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
@@ -21,14 +22,17 @@ from twinshard.plan.order import Order
 from twinshard.plan.schedule import Drop, Finish, Need, Units
 from twinshard.transport.transport import Transport
 
+if TYPE_CHECKING:
+    from twinshard.engine.budget import Budgeter
+
 engines: "weakref.WeakSet[Engine]" = weakref.WeakSet()
 
 
 class Observer:
-    """Hears of the engine's passes. The memory budget is one."""
+    """Hears what the engine does within its passes, in order to measure it."""
 
-    def forward_begins(self, arguments: object) -> None:
-        """Before anything is gathered, so the plan can still change."""
+    def call_enters(self, module: nn.Module, arguments: object) -> Tape | None:
+        """The returned tape is shown the call's linear layers."""
 
     def call_begins(self, module: nn.Module) -> Callable[[torch.Tensor], None] | None:
         """The module's weights are there. The returned function is shown each activation that it saves."""
@@ -42,9 +46,6 @@ class Observer:
     def backward_ends(self) -> None:
         pass
 
-    def optimizer_steps(self, optimizer: torch.optim.Optimizer) -> None:
-        """Any optimizer, of any model."""
-
 
 class Engine:
     def __init__(self, structure: Structure, transport: Transport, options: Options, switches: Switches) -> None:
@@ -53,10 +54,12 @@ class Engine:
         self.executor = Executor(self.units, transport, fp8=options.gather_dtype is not None)
         self.gradients = Gradients(self.units, self.executor, transport, options, switches)
         self.observer = Observer()
+        self.budgeter: Budgeter | None = None
         self.optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
         self.next_plan: Plan | None = None  # adopted when the next forward pass begins
         self.uses: dict[int, Use] = {}  # the units in use
         self.held: Units = frozenset()  # the same, for quick comparison
+        self.latest_graph: Callable[[], object] = lambda: None  # None once the last forward's graph is dropped
         self.tape: Tape | None = None
         self._order = Order([unit.number for unit in self.units if unit.kind == "block"])
         self._num_calls = 0
@@ -76,6 +79,7 @@ class Engine:
     def adopt(self, plan: Plan) -> None:
         """Every rank must adopt the same plan at the same point, while no unit is in use."""
         self.plan, self.next_plan = plan, None
+        self.gradients.free_unused_sums()
         self.choices = dict(zip(self.structure.blocks, plan.blocks, strict=True))
         units = self.structure.unit_of
         chosen = {units[block].number: choice for block, choice in self.choices.items() if block in units}
@@ -96,7 +100,8 @@ class Engine:
             if self._in_backward:  # it failed, and autograd has not let go of it yet
                 self._end_backward(failed=True)
             if self.is_idle:
-                self.observer.forward_begins(arguments)
+                if self.budgeter is not None and arguments is not None:
+                    self.budgeter.forward_begins(arguments)
                 if self.next_plan is not None:
                     self.adopt(self.next_plan)
             self._drop_stale_copies("forward")
@@ -191,7 +196,10 @@ class Engine:
         trained = () if torch.is_inference_mode_enabled() else unit.trained()
         form = unit.gradients(trained, self.options.reduce_dtype) if trained else None
         lease = None if self.in_place else self.executor.weights_of(unit)
-        return Use(unit, lease, form, self.gradients, self._gradients_arrive)
+        use = Use(unit, lease, form, self.gradients, self._gradients_arrive)
+        if form is not None:
+            self.latest_graph = weakref.ref(use)
+        return use
 
     def _first_difference(self, use: Use) -> Member | None:
         """Only a comparison sees a `.data` edit, which is too slow for more than a unit's first use."""
@@ -227,6 +235,7 @@ class Engine:
             self.reshard()
             self.gradients.begin()
             self._in_backward = True
+            self.observer.block_resumes(None)
             self._ending = _Ending(self)
             call_after_backward(self._ending.callback())
             self._drop_stale_copies("backward")
@@ -245,8 +254,9 @@ class Engine:
             self.executor.end_spill()
             if not self.structure.blocks:  # its buffers are the whole model, which is not ours to keep
                 self.free_memory()
-        if not failed:
-            self.observer.backward_ends()
+        self.observer.backward_ends()
+        if self.budgeter is not None:
+            self.budgeter.backward_ends(syncing=self.gradients.switches.syncing)
 
 
 class _Ending:

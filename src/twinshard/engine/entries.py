@@ -17,7 +17,7 @@ from twinshard.engine.blocks import has_parameters
 from twinshard.engine.calls import Site, call, call_linear
 from twinshard.engine.engine import Engine
 from twinshard.engine.gradients import Switches
-from twinshard.engine.linear import DIRECT_FROM_NUMEL
+from twinshard.engine.linear import is_large
 from twinshard.errors import TwinshardError
 
 Method = Callable[..., Any]
@@ -37,7 +37,7 @@ class Entry:
         """Without a site, the next call builds an engine."""
         self.site = site
         self._opens_units = site is None or site.has_blocks or self.mark is not None
-        self._is_large = site is not None and site.weight is not None and site.weight.shape.numel() >= DIRECT_FROM_NUMEL
+        self._is_large = site is not None and site.weight is not None and is_large(site.weight.shape)
 
     @classmethod
     def of(cls, module: nn.Module) -> "Entry | None":

@@ -29,14 +29,13 @@ class Executor:
         # An out-of-memory error can stop this halfway, with the state ahead of the facts.
         self._interrupted = True
         self.state, operations = advance(self.state, trigger)
-        stream = self._transport.stream
         for operation in operations:
             if operation.is_transfer:
                 if operation.waits:
-                    stream.follow_compute()
+                    self._transport.stream.follow_compute()
                 self._in_flight.append(transfer() if transfer else self._gather(operation))
             elif operation.waits:
-                stream.wait(self._in_flight[operation.waits - 1])
+                self._transport.wait(self._in_flight[operation.waits - 1])
                 for _ in range(operation.waits):
                     self._in_flight.popleft()
         self._interrupted = False
@@ -94,6 +93,6 @@ class Executor:
 
     def _recover(self) -> None:
         if self._in_flight:
-            self._transport.stream.wait(self._in_flight[-1])
+            self._transport.wait(self._in_flight[-1])
             self._in_flight.clear()
         self.state = State(self.state.resident, self.state.host_local)

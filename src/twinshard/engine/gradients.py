@@ -55,7 +55,7 @@ class Gradients:
         self, units: Sequence[Unit], executor: Executor, transport: Transport, options: Options, switches: Switches
     ) -> None:
         self._units, self._executor, self._transport, self._options = units, executor, transport, options
-        self._switches = switches
+        self.switches = switches
         self.deferred: frozenset[int] = frozenset()  # the units that hold their gradient while not syncing
         self._claims: dict[Resource, _Claim] = {}
         self._held: dict[Unit, _Held] = {}
@@ -66,7 +66,7 @@ class Gradients:
     @property
     def divisor(self) -> float:
         """Of the sum over one replica's ranks."""
-        factor, *others = self._switches.divide_factors
+        factor, *others = self.switches.divide_factors
         if others:
             raise TwinshardError(
                 "set_gradient_divide_factor gave the modules of one model different factors. Call it on every "
@@ -76,12 +76,18 @@ class Gradients:
 
     @property
     def _averaging(self) -> bool:
-        return self._switches.syncing and self._switches.averaging
+        return self.switches.syncing and self.switches.averaging
 
     def incomplete(self) -> list[DTensor]:
         """The parameters whose `.grad` lacks contributions that were made under `no_sync()`."""
         forms = [held.lease.form for held in self._held.values()] + list(self._unaveraged.values())
         return [member.parameter for form in forms for member in form.members if member.parameter.grad is not None]
+
+    def free_unused_sums(self) -> None:
+        self._executor.run(Finish())
+        for unit in self._units:
+            if unit.kind == "block" and unit not in self._held:
+                self._executor.buffers.pop(Resource("sum", unit.number), None)
 
     def begin(self) -> None:
         """Start a backward pass. A held gradient goes the way of the `.grad` that it belongs to."""
@@ -98,7 +104,8 @@ class Gradients:
 
     def slot(self, use: object, form: Form, index: int) -> torch.Tensor | None:
         """Where one gradient of `use` may be computed in place, unless something is there already."""
-        if self._holds(form.unit):
+        # The root's gradient is complete only at the end, and would keep a buffer from the blocks until then.
+        if self._holds(form.unit) or form.unit.kind == "root":
             return None
         claim = self._claim(use, form)
         if index in claim.written:
@@ -126,7 +133,7 @@ class Gradients:
             foreach_add_([held.lease.tensors[index] for index in present], [grads[index] for index in present])  # type: ignore[misc]
         for index in present:
             held.used[index] = True
-        if self._switches.syncing and unit.kind != "norms":
+        if self.switches.syncing and unit.kind != "norms":
             self._reduce_held(unit)
 
     def reduce_now(self, use: object, form: Form, grads: Grads) -> Grads:
@@ -145,7 +152,7 @@ class Gradients:
             for unit in list(self._held):
                 if failed and unit.kind == "norms":
                     del self._held[unit]
-                elif not failed and (self._switches.syncing or unit.kind == "norms"):
+                elif not failed and (self.switches.syncing or unit.kind == "norms"):
                     self._reduce_held(unit)
                 else:
                     self._sums_for(self._held[unit].lease.form, zeroed=True).note(self._held[unit].used)
@@ -157,7 +164,7 @@ class Gradients:
                 sums.publish()
         finally:
             self._sums, self._open_sums, self._claims = [], {}, {}
-        for unit, held in list(self._held.items()):
+        for held in self._held.values():
             held.witness = next(
                 (m.parameter.grad for m in held.lease.form.members if m.parameter.grad is not None), None
             )
@@ -166,7 +173,7 @@ class Gradients:
 
     def _holds(self, unit: Unit) -> bool:
         return (
-            unit.kind == "norms" or unit in self._held or (not self._switches.syncing and unit.number in self.deferred)
+            unit.kind == "norms" or unit in self._held or (not self.switches.syncing and unit.number in self.deferred)
         )
 
     def _claim(self, use: object, form: Form) -> _Claim:
@@ -248,4 +255,4 @@ class Gradients:
         if result is not None:
             anywhere = iter(self._transport.vote_among_replicas("end backward", result()) if replicas else result())
             for sums in all_sums:
-                sums.used = [next(anywhere) or self._switches.zero_unused for _ in sums.used]
+                sums.used = [next(anywhere) or self.switches.zero_unused for _ in sums.used]

@@ -1,6 +1,8 @@
 """A plain `nn.Linear` that computes its weight's gradient straight into the reduce buffer, and can be replayed."""
 
 from collections import deque
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,11 +21,19 @@ class Tape:
         self.outputs: list[tuple[torch.Tensor, int]] = []
         self.replaying: deque[tuple[torch.Tensor, int]] | None = None
 
+    def record(self, output: torch.Tensor, multiply: Callable[[], object]) -> None:
+        multiply()
+        self.outputs.append((output.detach(), output._version))
+
     def known_output(self) -> torch.Tensor | None:
         if not self.replaying:
             return None
         output, version = self.replaying.popleft()
         return output if output._version == version else None
+
+
+def is_large(shape: torch.Size) -> bool:
+    return shape.numel() >= DIRECT_FROM_NUMEL
 
 
 def takes(x: object, weight: torch.Tensor) -> bool:
@@ -42,15 +52,19 @@ def linear(
     known = tape.known_output() if tape else None
     # The node saves its inputs before anything is multiplied, so a checkpoint that needs no more can stop there.
     output = _Linear.apply(x, weight, bias, use, member, [known])
-    if known is None:
-        rows, result = x.detach().reshape(-1, x.shape[-1]), output.data.view(-1, len(weight))
-        if bias is None:
-            torch.mm(rows, weight.detach().t(), out=result)
-        else:
-            torch.addmm(bias.detach(), rows, weight.detach().t(), out=result)
-    if tape and tape.replaying is None:
-        tape.outputs.append((output.detach(), output._version))
+    if tape is not None and tape.replaying is None:
+        tape.record(output, partial(_multiply, x, weight, bias, output))
+    elif known is None:
+        _multiply(x, weight, bias, output)
     return output
+
+
+def _multiply(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, output: torch.Tensor) -> None:
+    rows, result = x.detach().reshape(-1, x.shape[-1]), output.data.view(-1, len(weight))
+    if bias is None:
+        torch.mm(rows, weight.detach().t(), out=result)
+    else:
+        torch.addmm(bias.detach(), rows, weight.detach().t(), out=result)
 
 
 class _Linear(torch.autograd.Function):

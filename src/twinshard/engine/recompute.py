@@ -40,11 +40,18 @@ def recomputed(
     return checkpoint(call, *tensors, use_reentrant=False)
 
 
+def tensors_in(value: object) -> list[torch.Tensor]:
+    """Including those inside plain objects, such as a key-value cache."""
+    seen: dict[int, Any] = {}
+    _snapshot(value, seen)
+    return [item for item in seen.values() if isinstance(item, torch.Tensor)]
+
+
 @uncompiled(callees=True)
 def _snapshot(value: Any, seen: dict[int, Any]) -> Any:
     """Copy the containers and plain objects in `value`, and share the tensors."""
     if isinstance(value, torch.Tensor | nn.Module | type | FunctionType | ModuleType):
-        return value
+        return seen.setdefault(id(value), value)
     if id(value) in seen:
         return seen[id(value)]
     if type(value) is tuple:

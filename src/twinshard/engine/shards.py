@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 from torch.utils.weak import WeakIdKeyDictionary
 
-from twinshard._torch import move_gradient_hooks, join_meshes, make_dtensor, make_spec, strided_shard
+from twinshard._torch import join_meshes, make_dtensor, make_spec, move_gradient_hooks, strided_shard
 from twinshard.errors import RankMismatchError, TwinshardError
 from twinshard.options import Options
 from twinshard.transport import groups
@@ -94,8 +94,8 @@ def check_shardable(name: str, parameter: nn.Parameter, mesh: DeviceMesh) -> Non
         factor = _row_split_factor(parameter)
         if factor > 1 and parameter.shape[0] % (factor * mesh.shape[-1]):
             raise TwinshardError(
-                f"{name} has {parameter.shape[0]} rows, which tensor parallelism and sharding cannot both split evenly. "
-                f"Pad it to a multiple of {factor * mesh.shape[-1]}."
+                f"{name} has {parameter.shape[0]} rows, which tensor parallelism and sharding cannot both split "
+                f"evenly. Pad it to a multiple of {factor * mesh.shape[-1]}."
             )
 
 

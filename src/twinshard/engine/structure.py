@@ -3,15 +3,17 @@
 from collections.abc import Collection, Mapping
 from itertools import chain
 from operator import is_
+from typing import cast
 
 from torch import nn
 
 from twinshard.engine.blocks import is_norm
 from twinshard.engine.shards import bindings_of, is_sharded
-from twinshard.engine.units import Kind, Member, Unit
+from twinshard.engine.units import Member, Unit
 from twinshard.errors import TwinshardError
 from twinshard.options import Options
 from twinshard.plan.routes import Route
+from twinshard.plan.workload import UnitKind
 
 
 class Structure:
@@ -46,8 +48,10 @@ class Structure:
         self.unit_of: dict[nn.Module | Member | str, Unit] = {}
         for home, members in groups.items():
             if members:
-                kind: Kind = home if isinstance(home, str) else "block"  # type: ignore[assignment]
-                unit = Unit(len(self.units), home if isinstance(home, str) else self.names[home], kind, members, route)
+                if isinstance(home, str):
+                    unit = Unit(len(self.units), home, cast(UnitKind, home), members, route, None)
+                else:
+                    unit = Unit(len(self.units), self.names[home], "block", members, route, home)
                 self.units.append(unit)
                 self.unit_of |= dict.fromkeys([home, *members], unit)
         self.blocks = [module for module in self.names if module in blocks]

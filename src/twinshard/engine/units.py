@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 from itertools import count
-from typing import Literal, cast
+from typing import cast
 
 import torch
 from torch import nn
@@ -17,8 +17,8 @@ from twinshard.errors import TwinshardError
 from twinshard.options import Options
 from twinshard.plan.layout import Layout, lay_out
 from twinshard.plan.routes import Route
+from twinshard.plan.workload import UnitKind
 
-Kind = Literal["norms", "root", "head", "block"]
 _revisions = count()
 
 
@@ -66,7 +66,10 @@ class Form:
 
 
 class Unit:
-    def __init__(self, number: int, name: str, kind: Kind, members: Sequence[Member], route: Route) -> None:
+    def __init__(
+        self, number: int, name: str, kind: UnitKind, members: Sequence[Member], route: Route, module: nn.Module | None
+    ) -> None:
+        self.module = module  # of a block
         self.number, self.name, self.kind, self.members, self._route = number, name, kind, tuple(members), route
         self.weights = self._form(name, self.members, [member.dtype for member in members], scalar_shape=())
         self._gradients: dict[object, Form] = {}

@@ -1,6 +1,8 @@
 """Process groups: starting the first one, deriving others, and moving values between ranks during set-up."""
 
 import os
+import secrets
+import time
 from collections.abc import Sequence
 from functools import cache
 from typing import Any, TypeVar
@@ -24,9 +26,29 @@ def start_ranks() -> torch.device:
     else:
         device = torch.device("cpu")
     if not started:
-        alone: dict[str, Any] = {} if "RANK" in os.environ else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
-        dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", **alone)
+        dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", **_rendezvous())
     return device
+
+
+def _rendezvous() -> dict[str, Any]:
+    if "RANK" not in os.environ:
+        return {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+        return {}
+    # Torchrun keeps its store across restarts, where the addresses of dead ranks would be found again. Its count
+    # of restarts differs between hosts, so rank 0 names this attempt, in answer to each rank's own token.
+    shared, rank, size = next(dist.rendezvous("env://"))
+    store, token = dist.PrefixStore("twinshard", shared), secrets.token_hex(8)
+    store.set(f"asks/{rank}", token)
+    while rank == 0:
+        askers = store.multi_get([f"asks/{other}" for other in range(size)])
+        store.multi_set([f"answer/{asker.decode()}" for asker in askers], [token] * size)
+        if store.add(f"{token}/joined", 0) == size - 1:
+            break
+        time.sleep(0.05)
+    attempt = store.get(f"answer/{token}").decode()
+    store.add(f"{attempt}/joined", 1)
+    return {"store": dist.PrefixStore(attempt, shared), "rank": rank, "world_size": size}
 
 
 def default_mesh() -> DeviceMesh:
@@ -81,3 +103,12 @@ def broadcast_(tensor: torch.Tensor, mesh: DeviceMesh) -> None:
     for group in mesh.get_all_groups():
         if group.size() > 1 and tensor.numel():
             dist.broadcast(tensor.view(-1).view(torch.uint8), group=group, group_src=0)
+
+
+def maximum(values: Sequence[float], mesh: DeviceMesh) -> list[float]:
+    """Each value's maximum over the ranks of the mesh."""
+    tensor = torch.tensor(values, dtype=torch.float64, device="cpu")
+    for group in mesh.get_all_groups():
+        if (hosts := host_group(group)) is not None:
+            dist.all_reduce(tensor, dist.ReduceOp.MAX, group=hosts)
+    return tensor.tolist()

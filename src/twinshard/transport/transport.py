@@ -15,7 +15,8 @@ from twinshard.plan.routes import RouteName, choose_route, count_ranks_per_host
 from twinshard.transport import groups, links, streams
 from twinshard.transport.ledger import Voter
 from twinshard.transport.messages import Fp8Message, Grid, Message, fp8_wire
-from twinshard.transport.streams import Event, Job, Moment
+from twinshard.transport.stopwatch import Stopwatch
+from twinshard.transport.streams import Event, Job
 
 
 class Transport:
@@ -30,7 +31,7 @@ class Transport:
         self.stream = streams.new_stream(self.device, self._voter.ledger.check)
         self.wire_bytes = self.inter_host_bytes = 0
         self.generation = 0  # of the scratch memory, which messages view
-        self.timings: list[tuple[str, int, Moment, Moment]] | None = None  # filled while it is a list
+        self.stopwatch: Stopwatch | None = None
         self._scratch: dict[str, torch.Tensor] = {}
 
         rank, size = group.rank(), group.size()
@@ -111,8 +112,8 @@ class Transport:
                 self._within_host.all_gather([message.stage.flatten(1)], tag)
             message.unpack()
 
-        sent = self._count(message, message.layout.shard_bytes * (shards is not None))
-        return self._submit("gather" if shards is not None else "regather", name, job, sent)
+        self._count(message, message.layout.shard_bytes * (shards is not None))
+        return self._submit("gather" if shards is not None else "regather", name, job)
 
     def reduce(self, name: str, message: Message, total: torch.Tensor, partial_dtype: torch.dtype, then: Job) -> Event:
         """Sum this rank's chunks over all ranks into `total`, in its dtype, and run `then` on the stream.
@@ -149,8 +150,8 @@ class Transport:
             )
             then()
 
-        sent = self._count(message, layout.shard_bytes // dtype.itemsize * sent_dtype.itemsize)
-        return self._submit("reduce", name, job, sent)
+        self._count(message, layout.shard_bytes // dtype.itemsize * sent_dtype.itemsize)
+        return self._submit("reduce", name, job)
 
     def average(self, name: str, tensors: Sequence[torch.Tensor], dtype: torch.dtype) -> Event:
         """Average gradient shards over the replicas, in one message of `dtype`."""
@@ -169,8 +170,15 @@ class Transport:
         self.inter_host_bytes += sent
         ledger = self._replica_voter.ledger
         ledger.record(f"average {name} of {self._model}")
-        event = ledger.last_events["transfer"] = self._submit("average", name, job, sent)
+        event = ledger.last_events["transfer"] = self._submit("average", name, job)
         return event
+
+    def wait(self, event: Event) -> None:
+        """Hold later compute back until a transfer has ended."""
+        label = self.stopwatch and self.stopwatch.switch(None)
+        self.stream.wait(event)
+        if self.stopwatch:
+            self.stopwatch.switch(label)
 
     def vote(self, label: str, flags: Sequence[bool] = ()) -> Callable[[], Sequence[bool]]:
         """Check that the ranks are in step. The returned function waits, and says which flags any rank has set."""
@@ -179,23 +187,21 @@ class Transport:
     def vote_among_replicas(self, label: str, flags: Sequence[bool]) -> Sequence[bool]:
         return self._replica_voter.vote(f"{label} of {self._model}", flags)() if self.num_replicas > 1 else flags
 
-    def _count(self, message: Message, crossing_chunk_bytes: int) -> int:
+    def _count(self, message: Message, crossing_chunk_bytes: int) -> None:
         num_hosts, ranks_per_host = message.grid[:2]
         crossing = (num_hosts - 1) * crossing_chunk_bytes
-        sent = crossing + (ranks_per_host - 1) * num_hosts * message.layout.shard_bytes
-        self.wire_bytes += sent
+        self.wire_bytes += crossing + (ranks_per_host - 1) * num_hosts * message.layout.shard_bytes
         self.inter_host_bytes += 0 if self._on_one_host else crossing
-        return sent
 
-    def _submit(self, verb: str, name: str, job: Callable[[int], None], sent_bytes: int) -> Event:
-        ledger, stream, timings = self._voter.ledger, self.stream, self.timings
+    def _submit(self, verb: str, name: str, job: Callable[[int], None]) -> Event:
+        ledger, stream, stopwatch = self._voter.ledger, self.stream, self.stopwatch
         tag = ledger.record(f"{verb} {name} of {self._model}")
 
         def timed_job() -> None:
-            start = None if timings is None else stream.now()
+            start = stopwatch and stream.now()
             job(tag)
-            if timings is not None:
-                timings.append((verb, sent_bytes, start, stream.now()))
+            if stopwatch:
+                stopwatch.transfers.append(((verb, name), start, stream.now()))
 
         with profiler_range(verb, name):
             event = ledger.last_events["transfer"] = stream.submit(timed_job)

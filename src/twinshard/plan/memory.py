@@ -1,0 +1,74 @@
+"""The memory that a plan needs: what it holds all the time, and what comes and goes within a step."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from twinshard.plan.choices import BlockPlan
+from twinshard.plan.schedule import NUM_BUFFERS
+from twinshard.plan.workload import Workload
+
+
+class Moment(NamedTuple):
+    """The most that is live during one piece of work."""
+
+    work: str  # "forward", "backward" or "optimizer"
+    block: int | None  # None for the head, or for the optimizer
+    activation_bytes: int
+    gradient_bytes: int
+    temporary_bytes: int
+
+
+def static_bytes(workload: Workload, choices: Sequence[BlockPlan]) -> dict[str, int]:
+    blocks = list(zip(workload.blocks, choices, strict=True))
+    outer = [unit for unit in workload.units if unit.kind != "block"]
+    pooled = [block.weight_bytes for block, choice in blocks if choice.weights != "resident"]
+    reduced = max((block.gradient_bytes for block, _ in blocks), default=0)
+    large = max((unit.gradient_bytes for unit in outer if unit.kind != "norms"), default=0)
+    return {
+        **workload.fixed_bytes,
+        "gather buffers": min(len(pooled), NUM_BUFFERS) * max(pooled, default=0),
+        "resident weights": sum(unit.weight_bytes for unit in outer)
+        + sum(block.weight_bytes for block, choice in blocks if choice.weights == "resident"),
+        "host-local copies": sum(block.weight_bytes for block, choice in blocks if choice.weights == "host-local")
+        // workload.ranks_per_host,
+        "reduce buffers": NUM_BUFFERS * reduced + (large if large > reduced else 0),
+        "held gradients": sum(unit.sum_bytes for unit in outer if unit.kind == "norms")
+        + sum(block.sum_bytes for block, choice in blocks if choice.reduce == "once"),
+    }
+
+
+def moments(workload: Workload, choices: Sequence[BlockPlan]) -> Iterator[Moment]:
+    """In the order of the last micro-batch of a step."""
+    blocks = workload.blocks
+    stored = [
+        {"nothing": block.activation_bytes, "cheap": block.cheap_bytes, "all": block.input_bytes}[choice.recompute]
+        for block, choice in zip(blocks, choices, strict=True)
+    ]
+    all_gradients = sum(unit.gradient_shard_bytes for unit in workload.units)
+    kept = workload.keeps_gradients or workload.num_micro_batches > 1
+    gradients, activations = all_gradients * kept, 0
+    for number, block in enumerate(blocks):
+        activations += stored[number]
+        yield Moment("forward", number, activations, gradients, block.transient_bytes)
+    at_head = activations + workload.head_activation_bytes + workload.lingering_bytes
+    yield Moment("forward", None, at_head, gradients, workload.head_transient_bytes)
+    gradients += sum(unit.gradient_shard_bytes for unit in workload.units if unit.kind == "head" and not kept)
+    yield Moment("backward", None, at_head, gradients, workload.head_transient_bytes)
+    for number, block in reversed(list(enumerate(blocks))):
+        activations -= stored[number]
+        taped = stored[number] - block.input_bytes if choices[number].recompute == "cheap" else 0
+        live = activations + block.activation_bytes + taped + workload.lingering_bytes
+        yield Moment("backward", number, live, gradients, block.transient_bytes)
+        gradients += block.gradient_shard_bytes * (not kept)
+    embedding = sum(unit.gradient_bytes for unit in workload.units if unit.kind == "root")
+    temporary = max(workload.optimizer_transient_bytes, embedding)
+    yield Moment("optimizer", None, workload.lingering_bytes, all_gradients, temporary)
+
+
+def peak_by_kind(workload: Workload, choices: Sequence[BlockPlan]) -> dict[str, int]:
+    peak = max(moments(workload, choices), key=lambda moment: moment[2] + moment[3] + moment[4])
+    return static_bytes(workload, choices) | {
+        "gradients": peak.gradient_bytes,
+        "activations": peak.activation_bytes,
+        "temporaries": peak.temporary_bytes,
+    }

@@ -1,0 +1,168 @@
+"""Predicts a step by feeding the engine's own schedule the triggers that a plain training loop would cause."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from twinshard.plan.choices import BlockPlan, Plan
+from twinshard.plan.memory import peak_by_kind
+from twinshard.plan.operations import Operation, Resource
+from twinshard.plan.order import Order
+from twinshard.plan.schedule import Average, Drop, Fill, Finish, Need, Reduce, State, Trigger, advance
+from twinshard.plan.workload import Workload
+
+_NUM_TRACED_MICRO_BATCHES = 3  # the first, the last, and one that stands for all between
+
+
+class Work(NamedTuple):
+    """A stretch of compute. Its unit is None outside the blocks."""
+
+    kind: str  # "forward", "backward", "optimizer", or "micro-batch" for the start of one
+    unit: int | None = None
+
+
+class Span(NamedTuple):
+    stream: str  # "compute" or "communication"
+    kind: str  # an operation's or a work's, or "recompute"
+    unit: int | None  # an index into the workload's units
+    start_seconds: float
+    end_seconds: float
+
+
+@dataclass(frozen=True)
+class Prediction:
+    seconds: float  # for a step
+    wait_seconds: float  # of compute, for the link
+    peak_by_kind: dict[str, int]
+    spans: tuple[Span, ...]  # of at most three micro-batches
+
+    @property
+    def peak_bytes(self) -> int:
+        return sum(self.peak_by_kind.values())
+
+
+def simulate(workload: Workload, plan: Plan) -> Prediction:
+    spans: list[Span] = []
+    seconds, waited = play(workload, plan.blocks, trace(workload, plan.blocks), spans)
+    return Prediction(seconds, waited, peak_by_kind(workload, plan.blocks), tuple(spans))
+
+
+def trace(workload: Workload, choices: Sequence[BlockPlan]) -> list[Operation | Work]:
+    """The operations of a step in steady state. They do not depend on what is recomputed."""
+    first = len(workload.units) - len(choices)
+    chosen = dict(enumerate(choices, first))
+    resident = frozenset({*range(first), *(unit for unit in chosen if chosen[unit].weights == "resident")})
+    host_local = frozenset(unit for unit in chosen if chosen[unit].weights == "host-local")
+    state = State(resident, host_local, gathered=resident, copied=host_local)
+    entries: list[Operation | Work] = []
+
+    def run(trigger: Trigger) -> tuple[Operation, ...]:
+        nonlocal state
+        state, operations = advance(state, trigger)
+        entries.extend(operation for operation in operations if operation.is_transfer or operation.waits)
+        return operations
+
+    run(Drop(frozenset(number for number, unit in enumerate(workload.units) if unit.gradient_bytes)))
+    num_traced = min(workload.num_micro_batches, _NUM_TRACED_MICRO_BATCHES)
+    for micro_batch in range(num_traced):
+        syncing = micro_batch == num_traced - 1 or not workload.uses_no_sync
+        buffer = Resource("reduce")
+        for event in _micro_batch(workload, chosen, syncing):
+            if isinstance(event, Work):
+                entries.append(event)
+            elif isinstance(event, int):  # this unit's gradient is complete, in the buffer that was last filled
+                run(Reduce(event, buffer))
+                if syncing and workload.units[event].average_seconds:
+                    run(Average(event))
+            else:
+                buffer = run(event)[-1].buffer or buffer
+    entries.append(Work("optimizer"))
+    return entries
+
+
+def _micro_batch(workload: Workload, chosen: dict[int, BlockPlan], syncing: bool) -> Iterator[Trigger | Work | int]:
+    units = workload.units
+    outer = tuple(number for number in range(len(units)) if number not in chosen)
+    reached = [number for number in chosen if units[number].backward_seconds]
+    largest = max((units[number].gradient_bytes for number in chosen), default=0)
+
+    def reduce_outer(kind: str) -> Iterator[Trigger | int]:
+        for number in outer:
+            if units[number].kind == kind and units[number].gradient_bytes:
+                large = units[number].gradient_bytes > largest
+                yield from (Fill(number, "sum" if kind == "norms" else "large" if large else "next"), number)
+
+    yield Work("micro-batch")
+    order = Order(list(chosen))
+    yield Need(outer, order.upcoming(backward=False))
+    for number in chosen:
+        order.visit(number, backward=False)
+        yield from (Need((number,), order.upcoming(backward=False), frozenset(outer)), Work("forward", number))
+    yield from (Work("forward"), Finish(), Need(outer), Work("backward"), *reduce_outer("head"))
+    order = Order(reached)
+    for number in reversed(reached):
+        order.visit(number, backward=True)
+        yield Need((number,), order.upcoming(backward=True), frozenset(outer))
+        holds = chosen[number].reduce == "once" and workload.uses_no_sync
+        if units[number].gradient_bytes:
+            yield Fill(number, "sum" if holds else "next")
+        yield Work("backward", number)
+        if units[number].gradient_bytes and (syncing or not holds):
+            yield number
+    yield from (*reduce_outer("root"), *reduce_outer("norms"), Finish())
+
+
+def play(
+    workload: Workload,
+    choices: Sequence[BlockPlan],
+    entries: Sequence[Operation | Work],
+    spans: list[Span] | None = None,
+) -> tuple[float, float]:
+    """Run a trace on two clocks. Return the seconds of a step, and how many of them compute spends waiting."""
+    units, first = workload.units, len(workload.units) - len(choices)
+    outside = {
+        "forward": workload.head_forward_seconds,
+        "backward": workload.head_backward_seconds,
+        "optimizer": workload.optimizer_seconds,
+    }
+    compute = link = waited = 0.0
+    ends: list[float] = []
+    num_waited_for = 0
+    starts: list[tuple[float, float]] = []
+    for entry in entries:
+        kind, number = entry.kind, entry.unit
+        if isinstance(entry, Work):
+            if kind == "micro-batch":
+                starts.append((compute, waited))
+                continue
+            replay = 0.0
+            if number is None:
+                seconds = outside[kind]
+            elif kind == "forward":
+                seconds = units[number].forward_seconds
+            else:
+                seconds, level = units[number].backward_seconds, choices[number - first].recompute
+                if level != "nothing":
+                    replay = units[number].replay_seconds if level == "all" else units[number].cheap_replay_seconds
+            if spans is not None:
+                spans += [Span("compute", "recompute", number, compute, compute + replay)] * bool(replay)
+                spans.append(Span("compute", kind, number, compute + replay, compute + replay + seconds))
+            compute += replay + seconds
+        elif entry.is_transfer:
+            assert number is not None
+            seconds = getattr(units[number], f"{kind}_seconds")
+            if kind == "reduce" and entry.buffer and entry.buffer.kind == "sum" and number >= first:
+                seconds *= units[number].sum_bytes / units[number].gradient_bytes
+            link = max(link, compute if entry.waits else 0.0) + seconds
+            ends.append(link)
+            compute += seconds * workload.interference
+            if spans is not None:
+                spans.append(Span("communication", kind, number, link - seconds, link))
+        else:
+            num_waited_for += entry.waits
+            pause = max(ends[num_waited_for - 1] - compute, 0.0)
+            compute, waited = compute + pause, waited + pause
+    if num_untraced := workload.num_micro_batches - len(starts):
+        compute += num_untraced * (starts[2][0] - starts[1][0])
+        waited += num_untraced * (starts[2][1] - starts[1][1])
+    return compute, waited

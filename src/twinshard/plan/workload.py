@@ -1,0 +1,73 @@
+"""A workload: what one rank's step costs in bytes and seconds, whether measured or estimated."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Literal, Self
+
+UnitKind = Literal["norms", "root", "head", "block"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class UnitCost:
+    name: str = ""
+    kind: UnitKind = "block"
+    weight_bytes: int = 0  # gathered
+    gradient_bytes: int = 0  # whole, as it travels. None at all if the unit is frozen
+    sum_bytes: int = 0  # whole, as it is held under `no_sync()`
+    gradient_shard_bytes: int = 0
+    gather_seconds: float = 0.0
+    regather_seconds: float = 0.0  # from a host-local copy
+    reduce_seconds: float = 0.0
+    average_seconds: float = 0.0  # over replicas
+
+    # The rest is for blocks, and for one micro-batch.
+    forward_seconds: float = 0.0
+    backward_seconds: float = 0.0  # none if backward never reaches the block
+    replay_seconds: float = 0.0
+    cheap_replay_seconds: float = 0.0
+    input_bytes: int = 0  # what stays when all is recomputed
+    cheap_bytes: int = 0  # those and the outputs of linear layers
+    activation_bytes: int = 0  # what stays when nothing is recomputed
+    transient_bytes: int = 0  # what its backward needs beyond its activations
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload:
+    units: tuple[UnitCost, ...]  # those outside the blocks, and then the blocks in order
+    fixed_bytes: Mapping[str, int] = field(default_factory=dict)  # by kind, what no plan changes
+
+    # Compute and memory outside the blocks, which is mostly the head and the loss.
+    head_forward_seconds: float = 0.0
+    head_backward_seconds: float = 0.0
+    head_activation_bytes: int = 0
+    head_transient_bytes: int = 0
+    lingering_bytes: int = 0  # alive all through backward: the model's outputs, and a tied weight's gradient
+
+    optimizer_seconds: float = 0.0
+    optimizer_transient_bytes: int = 0
+    num_micro_batches: int = 1
+    keeps_gradients: bool = False  # the gradient shards exist before backward starts
+    uses_no_sync: bool = False
+    ranks_per_host: int = 1  # more only on a two-level route
+    interference: float = 0.1  # the share of a transfer's time that compute loses to it
+
+    @property
+    def blocks(self) -> tuple[UnitCost, ...]:
+        return tuple(unit for unit in self.units if unit.kind == "block")
+
+    def scaled(self, *, time: float, memory: float) -> Self:
+        """The same model on a larger batch."""
+
+        def scale(costs: UnitCost | Workload, seconds: list[str], sizes: list[str]) -> dict[str, object]:
+            changes: dict[str, object] = {
+                f"{name}_seconds": getattr(costs, f"{name}_seconds") * time for name in seconds
+            }
+            return changes | {f"{name}_bytes": int(getattr(costs, f"{name}_bytes") * memory) for name in sizes}
+
+        seconds, sizes = (
+            ["forward", "backward", "replay", "cheap_replay"],
+            ["input", "cheap", "activation", "transient"],
+        )
+        units = tuple(replace(unit, **scale(unit, seconds, sizes)) for unit in self.units)  # type: ignore[arg-type]
+        outer = scale(self, ["head_forward", "head_backward"], ["head_activation", "head_transient", "lingering"])
+        return replace(self, units=units, **outer)  # type: ignore[arg-type]
