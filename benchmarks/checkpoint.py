@@ -3,7 +3,7 @@
     torchrun --standalone --nproc-per-node 2 benchmarks/checkpoint.py [--width 768] [--layers 12] [--folder DIR]
 
 The stock side gets its best case: the faster of one and two writer threads, state dicts made by a warm
-optimizer, and a cached plan and staging buffers for `async_save`. Both sides sync their files.
+optimizer, and for `async_save` a cached plan and, on a GPU, cached buffers. Both sides sync their files.
 """
 
 import argparse
@@ -70,7 +70,7 @@ def main():
     args = parser.parse_args()
     state = build(args.width, args.layers)
     root, group = args.folder / "twinshard-checkpoint-benchmark", dist.new_group(backend="gloo")
-    stager = dcp.FileSystemWriter(root / "stock-background", cache_staged_state_dict=True)
+    stager = dcp.FileSystemWriter(root / "stock-background", cache_staged_state_dict=torch.cuda.is_available())
     seconds = defaultdict(list)
 
     def timed(name, action):

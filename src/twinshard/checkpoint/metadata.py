@@ -14,6 +14,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 import torch
+import xxhash
 from torch.distributed.checkpoint.metadata import Metadata, StorageMeta
 
 from twinshard.errors import TwinshardError
@@ -23,6 +24,9 @@ METADATA_NAME = ".metadata"
 _MAGIC = b"TWINSHRD"
 _FOOTER = struct.Struct("<Q32s8s")  # the manifest's length, the SHA-256 of pickle and manifest, the magic
 _WRITER = "twinshard"
+
+# The checksum of a record. CRC-32 alone would take nearly as long as a stock load from the page cache.
+new_checksum = xxhash.xxh3_64
 
 # Data classes only. Calling any of these with any arguments runs nothing of the caller's choice.
 _ALLOWED = {

@@ -9,7 +9,6 @@ import io
 import os
 import pickle
 import zipfile
-import zlib
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -20,7 +19,7 @@ import torch
 from torch.distributed.checkpoint.metadata import MetadataIndex, TensorStorageMetadata
 
 from twinshard.checkpoint.boxes import Box
-from twinshard.checkpoint.metadata import METADATA_NAME, damaged, decode_metadata, is_checkpoint
+from twinshard.checkpoint.metadata import METADATA_NAME, damaged, decode_metadata, is_checkpoint, new_checksum
 from twinshard.errors import TwinshardError
 
 _BLOCK_BYTES = 1 << 18
@@ -148,7 +147,7 @@ class Reader:
     def _verify_each(self, jobs: list[tuple[Record, "_Window"]]) -> None:
         for record, window in jobs:
             if self.manifest is not None:
-                intact = window.crc32() == self.manifest["files"][record.file]["crc32"][str(record.offset)]
+                intact = window.checksum() == self.manifest["files"][record.file]["xxh3"][str(record.offset)]
             elif intact := _archive_is_intact(window):
                 self.load(record)  # a stock checkpoint may hold anything: find out before the model is changed
             if not intact:
@@ -230,8 +229,8 @@ class _Window(io.RawIOBase):
             self._position += count
         return done
 
-    def crc32(self) -> int:
-        crc, block = 0, memoryview(bytearray(min(_BLOCK_BYTES, self._length)))
+    def checksum(self) -> str:
+        checksum, block = new_checksum(), memoryview(bytearray(min(_BLOCK_BYTES, self._length)))
         while count := self.readinto(block):
-            crc = zlib.crc32(block[:count], crc)
-        return crc
+            checksum.update(block[:count])
+        return checksum.hexdigest()

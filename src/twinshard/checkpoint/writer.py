@@ -7,7 +7,6 @@ A save never touches a file of the previous one. Its data files have new names, 
 import contextlib
 import os
 import secrets
-import zlib
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,7 +19,7 @@ from torch.distributed.checkpoint.planner import SavePlan, WriteItem, WriteItemT
 
 from twinshard._torch import checkpoint_record_place
 from twinshard.checkpoint.boxes import is_first_holder, local_part
-from twinshard.checkpoint.metadata import METADATA_NAME, encode_metadata
+from twinshard.checkpoint.metadata import METADATA_NAME, encode_metadata, new_checksum
 from twinshard.checkpoint.state import as_data, serialize
 from twinshard.errors import TwinshardError
 
@@ -36,7 +35,7 @@ class Receipt:
     plan: SavePlan
     size_bytes: int = 0
     places: dict[MetadataIndex, tuple[int, int]] = field(default_factory=dict)  # offset and length
-    crc32: dict[int, int] = field(default_factory=dict)  # by offset
+    checksums: dict[int, str] = field(default_factory=dict)  # by offset
     packed: set[str] = field(default_factory=set)  # keys of tensor subclasses, which cannot be cut up
 
 
@@ -80,7 +79,7 @@ class Share:
                 for name in list(self._records):
                     contents, indexes = self._records.pop(name)
                     offset = receipt.size_bytes
-                    receipt.crc32[offset] = sink.write_record(contents)
+                    receipt.checksums[offset] = sink.write_record(contents)
                     receipt.size_bytes = file.tell()
                     receipt.places.update(dict.fromkeys(indexes, (offset, receipt.size_bytes - offset)))
                 sync(file)
@@ -107,19 +106,19 @@ class _Sink:
     """A file that checksums what passes through it."""
 
     def __init__(self, file: BinaryIO) -> None:
-        self._file, self._crc, self._num_dirty_bytes = file, 0, 0
+        self._file, self._checksum, self._num_dirty_bytes = file, new_checksum(), 0
         self._error: OSError | None = None
 
-    def write_record(self, contents: torch.Tensor | bytes) -> int:
-        """Append one record, and return its CRC-32."""
-        self._crc = 0
+    def write_record(self, contents: torch.Tensor | bytes) -> str:
+        """Append one record, and return its checksum."""
+        self._checksum.reset()
         if isinstance(contents, bytes):
             self.write(contents)
         else:
             torch.save(_on_host(contents, copy=False), self)  # type: ignore[arg-type]
         if self._error is not None:
             raise self._error
-        return self._crc
+        return self._checksum.hexdigest()
 
     def write(self, data: Any) -> int:
         view = memoryview(data)
@@ -131,10 +130,10 @@ class _Sink:
         return len(view)
 
     def _write_block(self, block: memoryview) -> None:
-        self._crc = zlib.crc32(block, self._crc)
+        self._checksum.update(block)
         self._num_dirty_bytes += self._file.write(block)
         if self._num_dirty_bytes >= _WRITEBACK_BYTES and hasattr(os, "posix_fadvise"):
-            # Linux starts writing dirty pages at this hint and keeps them, so the disk works while we checksum.
+            # Linux starts writing dirty pages at this hint and keeps them, so the disk works while we write on.
             start = self._file.tell() - self._num_dirty_bytes
             os.posix_fadvise(self._file.fileno(), start, self._num_dirty_bytes, os.POSIX_FADV_DONTNEED)
             self._num_dirty_bytes = 0
@@ -188,7 +187,7 @@ def _encode(receipts: list[Receipt], description: dict[str, Any] | None) -> byte
     }
     manifest = {
         "world_size": len(receipts),
-        "files": {receipt.file: {"size_bytes": receipt.size_bytes, "crc32": receipt.crc32} for receipt in receipts},
+        "files": {receipt.file: {"size_bytes": receipt.size_bytes, "xxh3": receipt.checksums} for receipt in receipts},
         "packed": sorted(set().union(*(receipt.packed for receipt in receipts))),
         "pretrained": description,
     }

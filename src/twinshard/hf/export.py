@@ -223,18 +223,19 @@ class _Folder:
                 original = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
                 if original.get_text_config().vocab_size != self.model.config.get_text_config().vocab_size:
                     raise TwinshardError("the vocabulary has changed.")
-                tokenizer = _load_tokenizer(source)
+                tokenizer = _load_tokenizer(source) if _has_tokenizer(source) else None
             except Exception as error:  # weights without a tokenizer are better than no weights
                 logger.warning("The tokenizer of %r is left out: %s Pass one to include it.", source, error)
         if tokenizer is not None:
             tokenizer.save_pretrained(stage)
 
 
+def _has_tokenizer(name: str) -> bool:
+    return any(find_file(name, file) for file in ("tokenizer_config.json", "tokenizer.json", "vocab.json", "vocab.txt"))
+
+
 def _load_tokenizer(name: str) -> Any:
-    # From a folder with only a config, transformers would make a tokenizer that knows no words.
-    if not any(
-        find_file(name, file) for file in ("tokenizer_config.json", "tokenizer.json", "vocab.json", "vocab.txt")
-    ):
+    if not _has_tokenizer(name):  # from a bare config, transformers would make a tokenizer that knows no words
         raise TwinshardError(f"{name!r} holds no tokenizer.")
     return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
 
