@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from twinshard import hf
 from twinshard.errors import TwinshardError
 
 if TYPE_CHECKING:
@@ -18,6 +19,7 @@ __all__ = [
     "from_pretrained",
     "fully_shard",
     "gathered",
+    "hf",
     "load",
     "report",
     "save",
