@@ -7,13 +7,15 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch._C._dynamo import eval_frame
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor.placement_types import _StridedShard
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-__all__ = ["DTensorSpec", "tree_leaves", "tree_map_only"]
+__all__ = ["DTensorSpec", "FakeTensorMode", "TorchDispatchMode", "tree_leaves", "tree_map_only"]
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -139,6 +141,19 @@ def uncompiled(*, callees: bool) -> Callable[[_Function], _Function]:
     return mark
 
 
+current_compiler = eval_frame.get_eval_frame_callback
+
+
+@uncompiled(callees=False)
+def with_compiler(compiler: Any, function: Callable[..., Any], *args: Any) -> Any:
+    """Call `function` under an earlier `current_compiler()`. A checkpoint switches torch.compile off inside it."""
+    before = eval_frame.set_eval_frame(compiler)
+    try:
+        return function(*args)
+    finally:
+        eval_frame.set_eval_frame(before)
+
+
 def graph_break() -> None:
     torch._dynamo.graph_break()
 
@@ -193,3 +208,20 @@ def checkpoint_record_place(file: str, offset: int, length: int) -> Any:
     from torch.distributed.checkpoint.filesystem import _StorageInfo  # slow to import
 
     return _StorageInfo(file, offset, length)
+
+
+# Benchmarks
+
+
+def spin_current_stream(num_cycles: int) -> None:
+    """Keep the current CUDA stream busy, with a single thread."""
+    torch.cuda._sleep(num_cycles)
+
+
+# Dry runs
+
+
+def fake_tensor(like: torch.Tensor, mode: FakeTensorMode) -> torch.Tensor:
+    """A CPU tensor with no memory. Unlike a meta tensor, it gets the fused attention kernel."""
+    with mode:
+        return torch.empty(like.shape, dtype=like.dtype, device="cpu")

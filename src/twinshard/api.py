@@ -48,7 +48,8 @@ def shard(
 ) -> _Model:
     """Shard a model's parameters, and so its gradients and optimizer state, in place. Call it on every rank.
 
-    All ranks end up with the first rank's weights. Calling it again shards the parameters that were added since.
+    All ranks end up with the first rank's weights. Calling it again shards the parameters that were added since,
+    and keeps the options that are not given anew.
 
     Args:
         mesh: The data-parallel ranks, in one dimension or as (replicate, shard). By default all ranks.
@@ -71,8 +72,10 @@ def shard(
     if not isinstance(model, nn.Module):
         raise TwinshardError(f"shard takes an nn.Module, not a {type(model).__name__}. Pass the model.")
     refuse_stock_fsdp(model)
+    entries = [entry for module in model.modules() if (entry := Entry.of(module))]
+    earlier = next((entry.root.mark.options for entry in entries if entry.root.mark), None)
     options = Options(
-        mesh=mesh if mesh is not None else default_mesh(),
+        mesh=mesh if mesh is not None else earlier.mesh if earlier else default_mesh(),
         param_dtype=param_dtype,
         reduce_dtype=reduce_dtype,
         gather_dtype=gather_dtype,
@@ -84,14 +87,14 @@ def shard(
         ranks_per_host=ranks_per_host,
         offload=offload,
         register_buffers=register_buffers,
-    )
-    entries = [entry for module in model.modules() if (entry := Entry.of(module))]
+    ).completed_by(earlier)
     for entry in entries:
         if entry.root.override is not None:
             raise TwinshardError("shard cannot run inside gathered(), which shards new parameters itself when it ends.")
         if entry.site is not None:
             entry.site.engine.reshard()
-    found = find_blocks(model, blocks)
+    found = [entry.module for entry in entries if entry.mark and entry.mark.is_block and entry.module is not model]
+    found = found if found and blocks is None else find_blocks(model, blocks)
     shards.check_agreement(options.describe() + _describe(model), options.mesh)
     options.plan_for(len(found))
     _shard_new_parameters(model, found, options, initialize=initialize)

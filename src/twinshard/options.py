@@ -1,7 +1,7 @@
 """The options of a sharded module, checked once, before anything is changed."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Self, get_args
 
 import torch
@@ -13,6 +13,7 @@ from twinshard.plan.routes import RouteName
 from twinshard.plan.sizes import Budget, parse_budget
 
 BlockChoice = bool | int | Sequence[int] | None
+_PLAN_OPTIONS = frozenset({"memory_budget", "recompute", "resident", "plan"})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,6 +64,15 @@ class Options:
 
     def __deepcopy__(self, memo: object) -> Self:
         return self
+
+    def completed_by(self, earlier: "Options | None") -> Self:
+        """Take from `earlier` each option that is at its default. The ways to choose a plan count as one."""
+        if earlier is None:
+            return self
+        unset = {field.name for field in fields(self) if getattr(self, field.name) is field.default}
+        if not unset >= _PLAN_OPTIONS:
+            unset -= _PLAN_OPTIONS
+        return replace(self, **{name: getattr(earlier, name) for name in unset})
 
     def describe(self) -> list[str]:
         """What must be the same on all ranks."""

@@ -3,19 +3,17 @@
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import cache
 from typing import Any
 
-import torch
 from torch import nn
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from twinshard.engine.blocks import is_composite, is_norm
 from twinshard.engine.budget import Budgeter
 from twinshard.engine.calls import Site
-from twinshard.engine.engine import Engine, engines
+from twinshard.engine.engine import Engine
 from twinshard.engine.gradients import Switches
-from twinshard.engine.shards import check_agreement, retired
+from twinshard.engine.optimizers import watch_optimizers
+from twinshard.engine.shards import check_agreement
 from twinshard.engine.structure import Structure
 from twinshard.errors import TwinshardError
 from twinshard.options import Options
@@ -52,7 +50,7 @@ def assemble(root: nn.Module, marks: Mapping[nn.Module, Mark], switches: Switche
         follow_marks(engine, marks)
     if options.memory_budget is not None:
         engine.budgeter = Budgeter(engine, options.memory_budget)
-    _watch_optimizers()
+    watch_optimizers()
     return {
         module: Site(
             engine,
@@ -99,31 +97,3 @@ def _blocks(root: nn.Module, marks: Mapping[nn.Module, Mark]) -> set[nn.Module]:
     return {module for module, mark in marks.items() if mark.is_block and module is not root} | (
         repeated or set(innermost)
     )
-
-
-@cache
-def _watch_optimizers() -> None:
-    register_optimizer_step_pre_hook(_check_optimizer)
-
-
-@torch.compiler.disable
-def _check_optimizer(optimizer: torch.optim.Optimizer, args: object, kwargs: object) -> None:
-    """Stop a step that would train nothing, or apply half a gradient."""
-    incomplete = {id(parameter) for engine in engines for parameter in engine.gradients.incomplete()}
-    if incomplete or retired:
-        for group in optimizer.param_groups:
-            for parameter in group["params"]:
-                if parameter in retired:
-                    raise TwinshardError(
-                        "This optimizer was built before the model was sharded, and holds parameters that the model "
-                        "no longer uses. Build it after sharding."
-                    )
-                if id(parameter) in incomplete:
-                    raise TwinshardError(
-                        "The last backward ran with gradient sync off, so the gradients are incomplete. "
-                        "Run the last micro-batch of each step outside no_sync()."
-                    )
-    for engine in engines:
-        engine.optimizers.add(optimizer)
-        if engine.budgeter is not None:
-            engine.budgeter.optimizer_steps(optimizer)

@@ -109,9 +109,8 @@ class Budgeter:
         self._step.add_backward(syncing)
         self._planned_for = self._planned_for.covering(self._step)
 
-    def optimizer_steps(self, optimizer: torch.optim.Optimizer) -> None:
-        members = self._engine.structure.members
-        self._stepped |= any(parameter in members for group in optimizer.param_groups for parameter in group["params"])
+    def optimizer_steps(self) -> None:
+        self._stepped = True
 
     def _measured(self, meter: Meter, load: "_Load") -> None:
         engine = self._engine

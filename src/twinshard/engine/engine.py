@@ -13,7 +13,7 @@ from twinshard.engine.executor import Executor
 from twinshard.engine.gradients import Gradients, Switches
 from twinshard.engine.linear import Tape
 from twinshard.engine.structure import Structure
-from twinshard.engine.units import Member, Unit
+from twinshard.engine.units import Form, Member, Unit
 from twinshard.engine.uses import Use
 from twinshard.errors import RankMismatchError, TwinshardError
 from twinshard.options import Options
@@ -52,7 +52,7 @@ class Engine:
         self.structure, self.transport, self.options = structure, transport, options
         self.units = structure.units
         self.executor = Executor(self.units, transport, fp8=options.gather_dtype is not None)
-        self.gradients = Gradients(self.units, self.executor, transport, options, switches)
+        self.gradients = Gradients(self.executor, transport, options, switches)
         self.observer = Observer()
         self.budgeter: Budgeter | None = None
         self.optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
@@ -193,11 +193,10 @@ class Engine:
             self.transport.release_scratch()
 
     def _use(self, unit: Unit) -> Use:
-        trained = () if torch.is_inference_mode_enabled() else unit.trained()
-        form = unit.gradients(trained, self.options.reduce_dtype) if trained else None
+        forms = () if torch.is_inference_mode_enabled() else unit.gradients(self.options.reduce_dtype)
         lease = None if self.in_place else self.executor.weights_of(unit)
-        use = Use(unit, lease, form, self.gradients, self._gradients_arrive)
-        if form is not None:
+        use = Use(unit, lease, forms, self.gradients, self._gradients_arrive)
+        if forms:
             self.latest_graph = weakref.ref(use)
         return use
 
@@ -219,9 +218,10 @@ class Engine:
         if any(changed):
             self.executor.run(Drop(frozenset(number for number, flag in enumerate(changed) if flag)))
 
-    def _gradients_arrive(self, unit: Unit) -> None:
+    def _gradients_arrive(self, form: Form) -> None:
         self._begin_backward()
-        if unit.kind == "block" and unit.number in self._resumed:
+        unit = form.unit
+        if unit.kind == "block" and form.part == 0 and unit.number in self._resumed:
             self._let_go(frozenset({unit.number}))
             self.observer.block_resumes(None)
 

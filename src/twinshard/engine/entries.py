@@ -86,7 +86,7 @@ class Entry:
             entry.attach(sites[entry.module])
         if self.site is None:
             raise TwinshardError(
-                f"This {type(self.module).__name__} was removed from its sharded model. Call twinshard.shard on it."
+                f"This {type(self.module).__name__} is no longer part of a sharded model. Call twinshard.shard on it."
             )
         return self.site
 
@@ -133,13 +133,10 @@ class Entry:
         return _cast(output, dtype) if dtype else output
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        if id(self.root.module) not in memo:
-            raise TwinshardError(
-                f"A part of a sharded model ({type(self.module).__name__}) cannot be copied alone. "
-                "Copy the whole model, or copy the part before sharding."
-            )
+        """The copy of a part, such as a head, works once it is put into the model."""
         twin = memo[id(self)] = type(self)(memo[id(self.module)])
-        twin.root, twin.mark = copy.deepcopy((self.root, self.mark), memo)
+        twin.root = copy.deepcopy(self.root, memo) if id(self.root.module) in memo else self.root
+        twin.mark = copy.deepcopy(self.mark, memo)
         return twin
 
     def __reduce__(self) -> Any:

@@ -47,10 +47,10 @@ class Executor:
         assert lease is not None and lease.form is unit.weights, f"{unit.name} is not gathered"
         return lease
 
-    def take(self, resource: Resource, form: Form, size_bytes: Callable[[], int] = int) -> Lease:
-        """Lease a buffer, which is allocated on first use, at `size_bytes()` if that is more than `form` needs."""
+    def take(self, resource: Resource, form: Form, size_bytes: int = 0) -> Lease:
+        """Lease a buffer, which is allocated on first use, at `size_bytes` if that is more than `form` needs."""
         if resource not in self.buffers:
-            self.buffers[resource] = Buffer(self._transport, max(size_bytes(), form.layout.size_bytes))
+            self.buffers[resource] = Buffer(self._transport, max(size_bytes, form.layout.size_bytes))
         return self.buffers[resource].take(form)
 
     def arrange(self, resident: Units, host_local: Units) -> None:
@@ -77,9 +77,8 @@ class Executor:
     def _gather(self, operation: Operation) -> Event:
         assert operation.unit is not None and operation.buffer is not None
         unit, transport = self._units[operation.unit], self._transport
-        lease = self.take(
-            operation.buffer, unit.weights, self._largest_bytes if operation.buffer.kind == "gather" else int
-        )
+        is_new = operation.buffer.kind == "gather" and operation.buffer not in self.buffers
+        lease = self.take(operation.buffer, unit.weights, self._largest_bytes() if is_new else 0)
         keeps_copy = unit.number in self.state.host_local
         by_host = keeps_copy or transport.route.two_level_gathers
         message = lease.message(transport, by_host=by_host, fp8=self._fp8 and unit.kind == "block")

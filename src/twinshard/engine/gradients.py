@@ -1,8 +1,9 @@
 """A gradient's way from autograd, through a reduce buffer, to `.grad`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor
@@ -11,7 +12,7 @@ from twinshard._torch import foreach_add_, foreach_copy_, foreach_div_, graph_ta
 from twinshard.engine.buffers import Lease
 from twinshard.engine.executor import Executor
 from twinshard.engine.sums import Sums
-from twinshard.engine.units import Form, Unit, sum_dtype
+from twinshard.engine.units import Form, sum_dtype
 from twinshard.errors import TwinshardError
 from twinshard.options import Options
 from twinshard.plan.operations import Resource
@@ -35,7 +36,7 @@ class Switches:
 class _Claim:
     """A reduce buffer that one use of a unit is filling."""
 
-    owner: tuple[object, int]  # the use, and the backward pass
+    owner: tuple[object, Form, int]  # the use, the part, and the backward pass
     buffer: Resource
     lease: Lease
     written: set[int]
@@ -43,7 +44,7 @@ class _Claim:
 
 @dataclass
 class _Held:
-    """A unit's whole gradient, summed on this rank until it is reduced."""
+    """A whole gradient, summed on this rank until it is reduced."""
 
     lease: Lease
     used: list[bool]
@@ -51,14 +52,12 @@ class _Held:
 
 
 class Gradients:
-    def __init__(
-        self, units: Sequence[Unit], executor: Executor, transport: Transport, options: Options, switches: Switches
-    ) -> None:
-        self._units, self._executor, self._transport, self._options = units, executor, transport, options
+    def __init__(self, executor: Executor, transport: Transport, options: Options, switches: Switches) -> None:
+        self._executor, self._transport, self._options = executor, transport, options
         self.switches = switches
         self.deferred: frozenset[int] = frozenset()  # the units that hold their gradient while not syncing
         self._claims: dict[Resource, _Claim] = {}
-        self._held: dict[Unit, _Held] = {}
+        self._held: dict[Resource, _Held] = {}
         self._sums: list[Sums] = []
         self._open_sums: dict[tuple[object, ...], Sums] = {}
         self._unaveraged: dict[tuple[object, ...], Form] = {}
@@ -85,27 +84,29 @@ class Gradients:
 
     def free_unused_sums(self) -> None:
         self._executor.run(Finish())
-        for unit in self._units:
-            if unit.kind == "block" and unit not in self._held:
-                self._executor.buffers.pop(Resource("sum", unit.number), None)
+        for buffer in [
+            buffer for buffer in self._executor.buffers if buffer.kind == "sum" and buffer not in self._held
+        ]:
+            del self._executor.buffers[buffer]
 
     def begin(self) -> None:
         """Start a backward pass. A held gradient goes the way of the `.grad` that it belongs to."""
-        for unit, held in list(self._held.items()):
-            grads = [member.parameter.grad for member in held.lease.form.members]
-            if all(grad is None for grad in grads):
-                del self._held[unit]
-            elif not any(grad is held.witness and is_sealed(grad._local_tensor) for grad in grads):  # type: ignore[union-attr]
-                del self._held[unit]
-                raise TwinshardError(
-                    f"The gradients of {unit.name} were changed while no_sync() held part of them back. "
-                    "Change them after a backward outside no_sync(), or discard them with zero_grad(set_to_none=True)."
-                )
+        changed = None
+        for buffer, held in list(self._held.items()):
+            grads: list[Any] = [member.parameter.grad for member in held.lease.form.members]
+            if not any(grad is not None and grad is held.witness and is_sealed(grad._local_tensor) for grad in grads):
+                del self._held[buffer]
+                changed = held.lease.form if any(grad is not None for grad in grads) else changed
+        if changed is not None:
+            raise TwinshardError(
+                f"The gradients of {changed.name} were changed while no_sync() held part of them back. "
+                "Change them after a backward outside no_sync(), or discard them with zero_grad(set_to_none=True)."
+            )
 
     def slot(self, use: object, form: Form, index: int) -> torch.Tensor | None:
         """Where one gradient of `use` may be computed in place, unless something is there already."""
         # The root's gradient is complete only at the end, and would keep a buffer from the blocks until then.
-        if self._holds(form.unit) or form.unit.kind == "root":
+        if self._holds(form) or form.unit.kind == "root":
             return None
         claim = self._claim(use, form)
         if index in claim.written:
@@ -115,33 +116,30 @@ class Gradients:
 
     def contribute(self, use: object, form: Form, grads: Grads) -> None:
         """Start reducing the whole gradients of one use of a unit."""
-        unit = form.unit
-        if not self._holds(unit):
+        if not self._holds(form):
             claim = self._fill(use, form, grads)
             self._reduce(claim.buffer, claim.lease, self._sums_for(form), [grad is not None for grad in grads])
             return
-        summed = unit.gradients(form.members, None, summed=True)
-        if unit in self._held and self._held[unit].lease.form is not summed:
-            self._reduce_held(unit)
-        self._executor.run(Fill(unit.number, "sum"))
-        if unit not in self._held:
-            lease = self._executor.take(Resource("sum", unit.number), summed)
+        buffer = _sum_buffer(form)
+        if buffer in self._held and self._held[buffer].lease.form is not form.summed:
+            self._reduce_held(buffer)
+        self._executor.run(Fill(form.unit.number, "sum", buffer.part))
+        if buffer not in self._held:
+            lease = self._executor.take(buffer, form.summed)
             lease.memory.zero_()
-            self._held[unit] = _Held(lease, [False] * len(grads))
-        held = self._held[unit]
-        if present := [index for index, grad in enumerate(grads) if grad is not None]:
-            foreach_add_([held.lease.tensors[index] for index in present], [grads[index] for index in present])  # type: ignore[misc]
+            self._held[buffer] = _Held(lease, [False] * len(grads))
+        held = self._held[buffer]
+        if present := {index: grad for index, grad in enumerate(grads) if grad is not None}:
+            foreach_add_([held.lease.tensors[index] for index in present], list(present.values()))
         for index in present:
             held.used[index] = True
-        if self.switches.syncing and unit.kind != "norms":
-            self._reduce_held(unit)
+        if self.switches.syncing and form.unit.kind != "norms":
+            self._reduce_held(buffer)
 
     def reduce_now(self, use: object, form: Form, grads: Grads) -> Grads:
         """Return finished gradient shards, for autograd to pass to hooks or to the caller of `autograd.grad`."""
-        claim, sums = (
-            self._fill(use, form, grads),
-            Sums(form, self._transport.device, adopt=False, offload=self._options.offload),
-        )
+        claim = self._fill(use, form, grads)
+        sums = Sums(form, self._transport.device, adopt=False, offload=self._options.offload)
         self._reduce(claim.buffer, claim.lease, sums, [grad is not None for grad in grads], average=True)
         self._settle([sums], vote=True, replicas=True)
         return sums.results()
@@ -149,13 +147,14 @@ class Gradients:
     def end(self, *, failed: bool) -> None:
         """End a backward pass: wait for its reductions, divide, and set `.grad`."""
         try:
-            for unit in list(self._held):
-                if failed and unit.kind == "norms":
-                    del self._held[unit]
-                elif not failed and (self.switches.syncing or unit.kind == "norms"):
-                    self._reduce_held(unit)
+            for buffer, held in list(self._held.items()):
+                is_norms = held.lease.form.unit.kind == "norms"
+                if failed and is_norms:
+                    del self._held[buffer]
+                elif not failed and (self.switches.syncing or is_norms):
+                    self._reduce_held(buffer)
                 else:
-                    self._sums_for(self._held[unit].lease.form, zeroed=True).note(self._held[unit].used)
+                    self._sums_for(held.lease.form, zeroed=True).note(held.used)
             if self._averaging and not failed:
                 for form in list(self._unaveraged.values()):
                     self._average(self._sums_for(form, zeroed=True))
@@ -171,27 +170,21 @@ class Gradients:
             if held.witness is not None:
                 seal(held.witness._local_tensor)  # type: ignore[attr-defined]
 
-    def _holds(self, unit: Unit) -> bool:
-        return (
-            unit.kind == "norms" or unit in self._held or (not self.switches.syncing and unit.number in self.deferred)
-        )
+    def _holds(self, form: Form) -> bool:
+        deferred = not self.switches.syncing and form.unit.number in self.deferred
+        return deferred or form.unit.kind == "norms" or _sum_buffer(form) in self._held
 
     def _claim(self, use: object, form: Form) -> _Claim:
-        owner = (use, graph_task_id())
+        owner = (use, form, graph_task_id())
         for claim in self._claims.values():
             if claim.owner == owner:
                 return claim
-        large = form.unit.kind != "block" and form.layout.size_bytes > self._largest_bytes(blocks=True)
-        (operation,) = self._executor.run(Fill(form.unit.number, "large" if large else "next"))
+        into: Any = "outer" if form.unit.kind != "block" else "part" if form.num_parts > 1 else "next"
+        (operation,) = self._executor.run(Fill(form.unit.number, into, form.part or 0))
         assert operation.buffer is not None
-        lease = self._executor.take(operation.buffer, form, partial(self._largest_bytes, blocks=not large))
+        lease = self._executor.take(operation.buffer, form)
         self._claims[operation.buffer] = claim = _Claim(owner, operation.buffer, lease, set())
         return claim
-
-    def _largest_bytes(self, *, blocks: bool) -> int:
-        units = [(unit, unit.trained()) for unit in self._units if (unit.kind == "block") == blocks]
-        forms = [unit.gradients(trained, self._options.reduce_dtype) for unit, trained in units if trained]
-        return max((form.layout.size_bytes for form in forms), default=0)
 
     def _fill(self, use: object, form: Form, grads: Grads) -> _Claim:
         claim = self._claim(use, form)
@@ -215,9 +208,9 @@ class Gradients:
             self._sums.append(self._open_sums[form.members])
         return self._open_sums[form.members]
 
-    def _reduce_held(self, unit: Unit) -> None:
-        held = self._held.pop(unit)
-        self._reduce(Resource("sum", unit.number), held.lease, self._sums_for(held.lease.form), held.used)
+    def _reduce_held(self, buffer: Resource) -> None:
+        held = self._held.pop(buffer)
+        self._reduce(buffer, held.lease, self._sums_for(held.lease.form), held.used)
 
     def _reduce(self, buffer: Resource, lease: Lease, sums: Sums, used: list[bool], *, average: bool = False) -> None:
         form, transport = lease.form, self._transport
@@ -226,10 +219,8 @@ class Gradients:
         # fp16 would overflow in a host's partial sum, and wider gradients would lose bits.
         narrow = self._options.reduce_dtype == torch.bfloat16 and dtype == torch.float32
         message = lease.message(transport, by_host=True)
-        start: Callable[[], object] = partial(
-            transport.reduce, form.name, message, total, torch.bfloat16 if narrow else dtype, then
-        )
-        self._executor.run(Reduce(form.unit.number, buffer), start)  # type: ignore[arg-type]
+        start = partial(transport.reduce, form.name, message, total, torch.bfloat16 if narrow else dtype, then)
+        self._executor.run(Reduce(form.unit.number, buffer), start)
         sums.note(used)
         if transport.num_replicas > 1:
             self._unaveraged[form.members] = form
@@ -256,3 +247,7 @@ class Gradients:
             anywhere = iter(self._transport.vote_among_replicas("end backward", result()) if replicas else result())
             for sums in all_sums:
                 sums.used = [next(anywhere) or self.switches.zero_unused for _ in sums.used]
+
+
+def _sum_buffer(form: Form) -> Resource:
+    return Resource("sum", form.unit.number, form.part or 0)

@@ -11,6 +11,7 @@ _BUFFER_KINDS = {
     "gather": "gather buffers",
     "resident": "resident weights",
     "reduce": "reduce buffers",
+    "outer": "reduce buffers",
     "sum": "held gradients",
 }
 

@@ -140,15 +140,15 @@ class Meter(Observer):
             return cost
         gather = statistics.median(transfers["gather", unit.name] or [0.0])
         cost = replace(cost, weight_bytes=unit.weights.layout.size_bytes, gather_seconds=gather)
-        if trained:
-            form, summed = (unit.gradients(trained, engine.options.reduce_dtype, summed=flag) for flag in (False, True))
-            cost = replace(
-                cost,
-                gradient_bytes=form.layout.size_bytes,
-                sum_bytes=summed.layout.size_bytes,
-                reduce_seconds=statistics.median(transfers["reduce", form.name] or [0.0]),
-                average_seconds=statistics.median(transfers["average", form.name] or [0.0]),
-            )
+        forms = unit.gradients(engine.options.reduce_dtype)
+        cost = replace(
+            cost,
+            num_parts=len(forms) or 1,
+            gradient_bytes=sum(form.layout.size_bytes for form in forms),
+            sum_bytes=sum(form.summed.layout.size_bytes for form in forms),
+            reduce_seconds=sum((statistics.median(transfers["reduce", form.name] or [0.0]) for form in forms), 0.0),
+            average_seconds=sum((statistics.median(transfers["average", form.name] or [0.0]) for form in forms), 0.0),
+        )
         return replace(cost, regather_seconds=gather * _REGATHER_SHARE)
 
     def _copied_gradient_bytes(self, unit: Unit) -> int:

@@ -4,6 +4,7 @@ import copy
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -11,7 +12,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from twinshard._torch import tree_leaves, uncompiled
+from twinshard._torch import current_compiler, tree_leaves, uncompiled, with_compiler
 from twinshard.engine.linear import Tape
 
 
@@ -23,21 +24,23 @@ def recomputed(
     # A second run must not append to a key-value cache again, or move running statistics twice.
     arguments, buffers = _snapshot((args, kwargs), {}), _persistent_buffers(block)
     first: list[Any] = [(args, kwargs)]
+    compiler = current_compiler()
 
-    @uncompiled(callees=False)
     def call(*tensors: torch.Tensor) -> Any:
         if first:
-            return run(*first.pop(), tape)  # type: ignore[call-arg]
+            return with_compiler(compiler, run, *first.pop(), tape)  # type: ignore[call-arg]
         if tape is not None:
             tape.replaying = deque(tape.outputs)
         with _swapped(buffers):
-            return run(*_snapshot(arguments, {}), tape)  # type: ignore[call-arg]
+            return with_compiler(compiler, run, *_snapshot(arguments, {}), tape)  # type: ignore[call-arg]
 
     # The tensors tell the checkpoint which device's random state to keep, and are checked for in-place edits.
-    tensors = [
-        leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor) and not leaf.is_inference()
-    ]
-    return checkpoint(call, *tensors, use_reentrant=False)
+    return with_compiler(None, partial(checkpoint, use_reentrant=False), call, *_tensors((args, kwargs)))
+
+
+@uncompiled(callees=True)
+def _tensors(tree: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor) and not leaf.is_inference()]
 
 
 def tensors_in(value: object) -> list[torch.Tensor]:

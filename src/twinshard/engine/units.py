@@ -2,8 +2,8 @@
 
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import reduce
+from dataclasses import dataclass, replace
+from functools import cached_property, reduce
 from itertools import count
 from typing import cast
 
@@ -15,7 +15,7 @@ from twinshard._torch import is_sealed, seal
 from twinshard.engine.shards import Binding, own_part, tensor_parallel_layout
 from twinshard.errors import TwinshardError
 from twinshard.options import Options
-from twinshard.plan.layout import Layout, lay_out
+from twinshard.plan.layout import Layout, lay_out, split_into_parts
 from twinshard.plan.routes import Route
 from twinshard.plan.workload import UnitKind
 
@@ -55,24 +55,37 @@ class Member:
 
 @dataclass(frozen=True, eq=False)
 class Form:
-    """Some of a unit's members, as they lie in a buffer: its weights, or the gradients of those that are trained."""
+    """Some of a unit's members as they lie in a buffer: all its weights, or one part of its gradient."""
 
     unit: "Unit"
     name: str
     members: tuple[Member, ...]
     dtypes: tuple[torch.dtype, ...]
-    shapes: tuple[Sequence[int], ...]
     layout: Layout
+    part: int | None = None
+    num_parts: int = 1
+
+    @cached_property
+    def summed(self) -> "Form":
+        """The same gradients, in the dtype in which they are added up."""
+        dtypes = (sum_dtype(reduce(torch.promote_types, (member.dtype for member in self.members))),) * len(
+            self.members
+        )
+        return replace(self, dtypes=dtypes, layout=self.unit.lay_out(self.members, dtypes))
+
+    def shapes(self) -> list[Sequence[int]]:
+        return [member.shape or (() if self.part is None else (self.unit.route.num_ranks,)) for member in self.members]
 
 
 class Unit:
     def __init__(
         self, number: int, name: str, kind: UnitKind, members: Sequence[Member], route: Route, module: nn.Module | None
     ) -> None:
+        self.number, self.name, self.kind, self.members, self.route = number, name, kind, tuple(members), route
         self.module = module  # of a block
-        self.number, self.name, self.kind, self.members, self._route = number, name, kind, tuple(members), route
-        self.weights = self._form(name, self.members, [member.dtype for member in members], scalar_shape=())
-        self._gradients: dict[object, Form] = {}
+        dtypes = tuple(member.dtype for member in members)
+        self.weights = Form(self, name, self.members, dtypes, self.lay_out(members, dtypes))
+        self._gradients: dict[tuple[Member, ...], tuple[Form, ...]] = {(): ()}
 
     def look_for_changes(self) -> bool:
         return any([member.look_for_changes() for member in self.members])  # noqa: C419, every member must look
@@ -80,31 +93,32 @@ class Unit:
     def trained(self) -> tuple[Member, ...]:
         return tuple([member for member in self.members if member.parameter.requires_grad])
 
-    def gradients(self, members: tuple[Member, ...], reduce_dtype: torch.dtype | None, *, summed: bool = False) -> Form:
-        """Gradients travel in the dtype that they were computed in, unless they are already `summed` in a wider one."""
-        key = (members, summed)
-        if key not in self._gradients:
-            dtype = reduce(torch.promote_types, (member.dtype for member in members))
-            if summed:
-                dtype = sum_dtype(dtype)
-            elif reduce_dtype == torch.bfloat16 and dtype == torch.float32:
-                dtype = reduce_dtype
+    def gradients(self, reduce_dtype: torch.dtype | None) -> tuple[Form, ...]:
+        """The parts of the gradient of what is trained now. They travel in the dtype that they are computed in."""
+        trained = self.trained()
+        if trained not in self._gradients:
+            dtype = reduce(torch.promote_types, (member.dtype for member in trained))
+            dtype = torch.bfloat16 if (dtype, reduce_dtype) == (torch.float32, torch.bfloat16) else dtype
             name = self.name
-            if len(members) < len(self.members):  # ranks that froze different parameters must not agree by size
-                digest = zlib.crc32(" ".join(member.name for member in members).encode())
-                name += f" ({len(members)} trained parameters, {digest:08x})"
-            self._gradients[key] = self._form(name, members, [dtype] * len(members), (self._route.num_ranks,))
-        return self._gradients[key]
+            if len(trained) < len(self.members):  # ranks that froze different parameters must not agree by size
+                digest = zlib.crc32(" ".join(member.name for member in trained).encode())
+                name += f" ({len(trained)} trained parameters, {digest:08x})"
+            below = self.route.pack_below_bytes if self.kind == "block" else float("inf")
+            spans = split_into_parts(
+                [member.chunk_numel * dtype.itemsize for member in trained], pack_below_bytes=below
+            )
+            forms = []
+            for part, span in enumerate(spans):
+                members, dtypes = trained[span.start : span.stop], (dtype,) * len(span)
+                label = f"{name} part {part}" if len(spans) > 1 else name
+                forms.append(Form(self, label, members, dtypes, self.lay_out(members, dtypes), part, len(spans)))
+            self._gradients[trained] = tuple(forms)
+        return self._gradients[trained]
 
-    def _form(
-        self, name: str, members: tuple[Member, ...], dtypes: list[torch.dtype], scalar_shape: Sequence[int]
-    ) -> Form:
+    def lay_out(self, members: Sequence[Member], dtypes: Sequence[torch.dtype]) -> Layout:
         sizes = [member.chunk_numel * dtype.itemsize for member, dtype in zip(members, dtypes, strict=True)]
-        below = float("inf") if self.kind == "norms" else self._route.pack_below_bytes
-        layout = lay_out(sizes, self._route.num_ranks, pack_below_bytes=below)
-        return Form(
-            self, name, members, tuple(dtypes), tuple(member.shape or scalar_shape for member in members), layout
-        )
+        below = float("inf") if self.kind == "norms" else self.route.pack_below_bytes
+        return lay_out(sizes, self.route.num_ranks, pack_below_bytes=below)
 
 
 def sum_dtype(dtype: torch.dtype) -> torch.dtype:

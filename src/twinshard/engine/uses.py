@@ -1,4 +1,4 @@
-"""A use of a unit: its whole weights stand in the modules, tied to one autograd node that takes their gradients."""
+"""A use of a unit: its whole weights stand in the modules, tied to the autograd nodes that take their gradients."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -6,7 +6,14 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
-from twinshard._torch import has_gradient_hooks, is_only_reference, make_dtensor, run_when_ready, will_accumulate
+from twinshard._torch import (
+    graph_task_id,
+    has_gradient_hooks,
+    is_only_reference,
+    make_dtensor,
+    run_when_ready,
+    will_accumulate,
+)
 from twinshard.engine.buffers import Lease
 from twinshard.engine.gradients import Gradients, Grads
 from twinshard.engine.units import Form, Member, Unit
@@ -20,14 +27,16 @@ class Use:
         self,
         unit: Unit,
         lease: Lease | None,
-        form: Form | None,
+        forms: Sequence[Form],
         gradients: Gradients,
-        on_gradients: Callable[[Unit], None],
+        on_gradients: Callable[[Form], None],
     ) -> None:
-        """Without a `lease`, the shards are the whole weights. `form` describes the gradients, if any are wanted."""
-        self.unit, self.lease, self.form, self.gradients, self.on_gradients = unit, lease, form, gradients, on_gradients
+        """Without a `lease`, the shards are the whole weights. `forms` are the parts of the gradient."""
+        self.unit, self.lease, self.forms = unit, lease, forms
+        self._gradients, self._on_gradients = gradients, on_gradients
         self.num_holders = 0
         self._in_place = lease is None
+        self._progress = (-1, 0)  # a backward pass, and the last part that it has reduced
         # `.data` gives each weight a version counter of its own, which gathers into the buffer do not bump.
         if lease is None:
             self.weights = {member: member.shard.detach() for member in unit.members}
@@ -35,11 +44,13 @@ class Use:
             self.weights = {member: tensor.data for member, tensor in zip(unit.members, lease.tensors, strict=True)}
         self._installed: list[torch.Tensor] = []
         with torch.enable_grad():  # a model may switch gradients back on inside its forward
-            if form is not None:
-                outputs = _Weights.apply(self, *[member.parameter for member in form.members])
+            link = None
+            for form in forms:
+                link, *outputs = _Weights.apply(self, form, link, *[member.parameter for member in form.members])
                 self.weights.update(zip(form.members, outputs, strict=True))
-                if unit.kind == "head":  # its gradient is the first to be complete, though its node is the oldest
-                    run_when_ready(outputs[0].grad_fn)
+                # Autograd would leave these older nodes until the end of the block, or for the head of the model.
+                if form.part or unit.kind == "head":
+                    run_when_ready(link.grad_fn)
             for member, weight in self.weights.items():
                 if member.tensor_parallel:
                     whole = member.parameter
@@ -75,13 +86,12 @@ class Use:
 
     def slot(self, member: Member, dtype: torch.dtype) -> torch.Tensor | None:
         """The place in a reduce buffer where a member's gradient can be computed, if there is one."""
-        if self._in_place or self.form is None or self.form.dtypes[0] != dtype or torch.is_grad_enabled():
+        form = next(form for form in self.forms if member in form.members)
+        if self._in_place or form.dtypes[0] != dtype or torch.is_grad_enabled():
             return None
-        return self.gradients.slot(self, self.form, self.form.members.index(member))
+        return self._gradients.slot(self, form, form.members.index(member))
 
-    def backward(self, grads: Grads, accumulators: Sequence[Any]) -> Grads:
-        assert self.form is not None
-        members = self.form.members
+    def backward(self, form: Form, grads: Grads, accumulators: Sequence[Any]) -> Grads:
         grads = [grad.to_dense() if grad is not None and grad.is_sparse else grad for grad in grads]
         if torch.is_grad_enabled():
             raise TwinshardError(
@@ -89,34 +99,43 @@ class Use:
                 "ranks. Use create_graph=True only for gradients of inputs, through torch.autograd.grad."
             )
         if self._in_place:
-            return [
-                grad if grad is None else self._as_shard(grad, member)
-                for member, grad in zip(members, grads, strict=True)
-            ]
-        self.on_gradients(self.unit)
+            pairs = zip(form.members, grads, strict=True)
+            return [None if grad is None else self._as_shard(grad, member) for member, grad in pairs]
+        self._on_gradients(form)
+        # Parts are reduced from last to first on every rank, also on one whose graph does not reach the last.
+        task, part = graph_task_id(), form.part or 0
+        reduced = self._progress[1] if self._progress[0] == task else len(self.forms)
+        for skipped in reversed(self.forms[part + 1 : reduced]):
+            self._gradients.contribute(self, skipped, [None] * len(skipped.members))
+        self._progress = (task, part)
+
         wanted = [will_accumulate(node) for node in accumulators]
         grads = [None if wants is False else grad for grad, wants in zip(grads, wanted, strict=True)]
-        if None in wanted or any(has_gradient_hooks(member.parameter) for member in members):
-            return self.gradients.reduce_now(self, self.form, grads)
-        self.gradients.contribute(self, self.form, grads)
-        return [None] * len(members)
+        if None in wanted or any(has_gradient_hooks(member.parameter) for member in form.members):
+            return self._gradients.reduce_now(self, form, grads)
+        self._gradients.contribute(self, form, grads)
+        return [None] * len(grads)
 
     def _as_shard(self, grad: torch.Tensor, member: Member) -> DTensor:
-        if not (is_only_reference(grad) and grad.is_contiguous()) or self.gradients.divisor != 1:
-            grad = (grad / self.gradients.divisor).contiguous()
+        if not (is_only_reference(grad) and grad.is_contiguous()) or self._gradients.divisor != 1:
+            grad = (grad / self._gradients.divisor).contiguous()
         return make_dtensor(grad, member.parameter._spec)
 
 
 class _Weights(torch.autograd.Function):
-    """From the shards to the whole weights. Autograd runs it once all gradients of this use are there."""
+    """From the shards of one part to its whole weights. Autograd runs it once all their gradients are there.
+
+    An empty tensor links each part to the one before, which therefore runs after it.
+    """
 
     @staticmethod
-    def forward(ctx: Any, use: Use, *parameters: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        assert use.form is not None
-        ctx.use = use
+    def forward(ctx: Any, use: Use, form: Form, link: object, *parameters: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        ctx.use, ctx.form = use, form
         ctx.set_materialize_grads(False)
-        return tuple([use.weights[member] for member in use.form.members])
+        weights = [use.weights[member] for member in form.members]
+        return weights[0].new_empty(0), *weights
 
     @staticmethod
-    def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        return None, *ctx.use.backward(grads, [node for node, _ in ctx.next_functions])
+    def backward(ctx: Any, link: None, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        accumulators = [node for node, _ in ctx.next_functions[-len(grads) :]]
+        return None, None, None, *ctx.use.backward(ctx.form, grads, accumulators)

@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 # Matrix kernels and NCCL are fastest on these boundaries.
 SLOT_ALIGNMENT_BYTES = 256
 CHUNK_ALIGNMENT_BYTES = 16
+MAX_PARTS = 4
 
 
 def round_up(size: int, multiple: int) -> int:
@@ -48,3 +50,18 @@ def lay_out(chunks_bytes: Sequence[int], num_ranks: int, *, pack_below_bytes: fl
         slots.append(Slot(size_bytes, size, shard_offsets[index], packed[index]))
         size_bytes += round_up(size * num_ranks, SLOT_ALIGNMENT_BYTES)
     return Layout(tuple(slots), size_bytes, shard_bytes, pack_bytes)
+
+
+def split_into_parts(chunks_bytes: Sequence[int], *, pack_below_bytes: float) -> list[range]:
+    """Divide a block's gradients into consecutive parts, each of which is reduced as soon as it is complete.
+
+    The link then starts early in a block's backward, and one reduce buffer for each part is enough. A part has
+    a parameter that travels alone in any case, so splitting adds little latency.
+    """
+    least = max(sum(chunks_bytes) / (MAX_PARTS + 1), 1)
+    ends, start = [], 0
+    for end in range(1, len(chunks_bytes) + 1):
+        part = chunks_bytes[start:end]
+        if sum(part) >= least and max(part) >= pack_below_bytes and len(ends) < MAX_PARTS:
+            ends.append(start := end)
+    return [range(start, end) for start, end in pairwise([0, *ends[:-1], len(chunks_bytes)])]

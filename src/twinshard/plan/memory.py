@@ -22,7 +22,9 @@ def static_bytes(workload: Workload, choices: Sequence[BlockPlan]) -> dict[str, 
     blocks = list(zip(workload.blocks, choices, strict=True))
     outer = [unit for unit in workload.units if unit.kind != "block"]
     pooled = [block.weight_bytes for block, choice in blocks if choice.weights != "resident"]
-    reduced = max((block.gradient_bytes for block, _ in blocks), default=0)
+    reduced = max(
+        (block.gradient_bytes * (1 if block.num_parts > 1 else NUM_BUFFERS) for block, _ in blocks), default=0
+    )
     large = max((unit.gradient_bytes for unit in outer if unit.kind != "norms"), default=0)
     return {
         **workload.fixed_bytes,
@@ -31,7 +33,7 @@ def static_bytes(workload: Workload, choices: Sequence[BlockPlan]) -> dict[str, 
         + sum(block.weight_bytes for block, choice in blocks if choice.weights == "resident"),
         "host-local copies": sum(block.weight_bytes for block, choice in blocks if choice.weights == "host-local")
         // workload.ranks_per_host,
-        "reduce buffers": NUM_BUFFERS * reduced + (large if large > reduced else 0),
+        "reduce buffers": reduced + large,
         "held gradients": sum(unit.sum_bytes for unit in outer if unit.kind == "norms")
         + sum(block.sum_bytes for block, choice in blocks if choice.reduce == "once"),
     }

@@ -7,11 +7,12 @@ from typing import Literal, NamedTuple
 class Resource(NamedTuple):
     """Memory that both streams touch."""
 
-    kind: Literal["gather", "resident", "reduce", "sum", "shards", "gradients"]
+    kind: Literal["gather", "resident", "reduce", "outer", "sum", "shards", "gradients"]
     number: int = 0
+    part: int = 0
 
     def __str__(self) -> str:
-        return f"{self.kind}[{self.number}]"
+        return f"{self.kind}[{self.number}]" + (f".{self.part}" if self.part else "")
 
 
 SHARDS = Resource("shards")

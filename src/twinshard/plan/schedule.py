@@ -10,7 +10,6 @@ from typing import Literal, NamedTuple
 from twinshard.plan.operations import GRADIENTS, SHARDS, Hazards, Operation, Resource, derive_waits
 
 NUM_BUFFERS = 2
-LARGE_REDUCE_BUFFER = Resource("reduce", NUM_BUFFERS)  # for a vocabulary's gradient, which outgrows a block's
 
 Units = frozenset[int]
 
@@ -24,10 +23,15 @@ class Need(NamedTuple):
 
 
 class Fill(NamedTuple):
-    """Compute is about to write a unit's gradient: into the next reduce buffer, the large one, or its own sum."""
+    """Compute is about to write one part of a unit's gradient.
+
+    Blocks of one part take the two reduce buffers in turn, and blocks of several have a buffer for each part.
+    A vocabulary's gradient outgrows a block's, so the units outside the blocks share another.
+    """
 
     unit: int
-    into: Literal["next", "large", "sum"] = "next"
+    into: Literal["next", "part", "outer", "sum"] = "next"
+    part: int = 0
 
 
 class Reduce(NamedTuple):
@@ -82,13 +86,14 @@ def advance(state: State, trigger: Trigger) -> tuple[State, tuple[Operation, ...
     match trigger:
         case Need():
             state = _need(state, trigger, operations)
-        case Fill(unit, into):
-            buffers = {
+        case Fill(unit, into, part):
+            buffer = {
                 "next": Resource("reduce", state.turn),
-                "large": LARGE_REDUCE_BUFFER,
-                "sum": Resource("sum", unit),
-            }
-            operations.append(Operation("fill", unit, writes=frozenset({buffers[into]}), buffer=buffers[into]))
+                "part": Resource("reduce", part),
+                "outer": Resource("outer"),
+                "sum": Resource("sum", unit, part),
+            }[into]
+            operations.append(Operation("fill", unit, writes=frozenset({buffer}), buffer=buffer))
             state = state._replace(turn=(state.turn + (into == "next")) % NUM_BUFFERS)
         case Reduce(unit, buffer):
             operations.append(Operation("fill", unit, writes=frozenset({buffer}), buffer=buffer))

@@ -3,7 +3,7 @@
 from typing import Any
 
 
-def _llama(
+def llama(
     *, layers: int, hidden: int, intermediate: int, heads: int, key_value_heads: int, vocab: int
 ) -> dict[str, Any]:
     return {
@@ -18,11 +18,11 @@ def _llama(
 
 
 SHAPES: dict[str, dict[str, Any]] = {
-    "llama2-7b": _llama(layers=32, hidden=4096, intermediate=11008, heads=32, key_value_heads=32, vocab=32000),
-    "llama2-13b": _llama(layers=40, hidden=5120, intermediate=13824, heads=40, key_value_heads=40, vocab=32000),
-    "llama2-34b": _llama(layers=48, hidden=8192, intermediate=22016, heads=64, key_value_heads=8, vocab=32000),
-    "llama2-70b": _llama(layers=80, hidden=8192, intermediate=28672, heads=64, key_value_heads=8, vocab=32000),
-    "llama3-8b": _llama(layers=32, hidden=4096, intermediate=14336, heads=32, key_value_heads=8, vocab=128256),
-    "llama3-70b": _llama(layers=80, hidden=8192, intermediate=28672, heads=64, key_value_heads=8, vocab=128256),
-    "llama3-405b": _llama(layers=126, hidden=16384, intermediate=53248, heads=128, key_value_heads=8, vocab=128256),
+    "llama2-7b": llama(layers=32, hidden=4096, intermediate=11008, heads=32, key_value_heads=32, vocab=32000),
+    "llama2-13b": llama(layers=40, hidden=5120, intermediate=13824, heads=40, key_value_heads=40, vocab=32000),
+    "llama2-34b": llama(layers=48, hidden=8192, intermediate=22016, heads=64, key_value_heads=8, vocab=32000),
+    "llama2-70b": llama(layers=80, hidden=8192, intermediate=28672, heads=64, key_value_heads=8, vocab=32000),
+    "llama3-8b": llama(layers=32, hidden=4096, intermediate=14336, heads=32, key_value_heads=8, vocab=128256),
+    "llama3-70b": llama(layers=80, hidden=8192, intermediate=28672, heads=64, key_value_heads=8, vocab=128256),
+    "llama3-405b": llama(layers=126, hidden=16384, intermediate=53248, heads=128, key_value_heads=8, vocab=128256),
 }

@@ -17,13 +17,13 @@ _NUM_TRACED_MICRO_BATCHES = 3  # the first, the last, and one that stands for al
 class Work(NamedTuple):
     """A stretch of compute. Its unit is None outside the blocks."""
 
-    kind: str  # "forward", "backward", "optimizer", or "micro-batch" for the start of one
+    kind: str  # "forward", "recompute", "backward" (of one part), "optimizer", or "micro-batch" for the start of one
     unit: int | None = None
 
 
 class Span(NamedTuple):
     stream: str  # "compute" or "communication"
-    kind: str  # an operation's or a work's, or "recompute"
+    kind: str  # an operation's or a work's
     unit: int | None  # an index into the workload's units
     start_seconds: float
     end_seconds: float
@@ -84,13 +84,11 @@ def _micro_batch(workload: Workload, chosen: dict[int, BlockPlan], syncing: bool
     units = workload.units
     outer = tuple(number for number in range(len(units)) if number not in chosen)
     reached = [number for number in chosen if units[number].backward_seconds]
-    largest = max((units[number].gradient_bytes for number in chosen), default=0)
 
     def reduce_outer(kind: str) -> Iterator[Trigger | int]:
         for number in outer:
             if units[number].kind == kind and units[number].gradient_bytes:
-                large = units[number].gradient_bytes > largest
-                yield from (Fill(number, "sum" if kind == "norms" else "large" if large else "next"), number)
+                yield from (Fill(number, "sum" if kind == "norms" else "outer"), number)
 
     yield Work("micro-batch")
     order = Order(list(chosen))
@@ -104,11 +102,14 @@ def _micro_batch(workload: Workload, chosen: dict[int, BlockPlan], syncing: bool
         order.visit(number, backward=True)
         yield Need((number,), order.upcoming(backward=True), frozenset(outer))
         holds = chosen[number].reduce == "once" and workload.uses_no_sync
-        if units[number].gradient_bytes:
-            yield Fill(number, "sum" if holds else "next")
-        yield Work("backward", number)
-        if units[number].gradient_bytes and (syncing or not holds):
-            yield number
+        num_parts = units[number].num_parts
+        yield Work("recompute", number)
+        for part in reversed(range(num_parts)):
+            if units[number].gradient_bytes:
+                yield Fill(number, "sum" if holds else "part" if num_parts > 1 else "next", part)
+            yield Work("backward", number)
+            if units[number].gradient_bytes and (syncing or not holds):
+                yield number
     yield from (*reduce_outer("root"), *reduce_outer("norms"), Finish())
 
 
@@ -135,22 +136,23 @@ def play(
             if kind == "micro-batch":
                 starts.append((compute, waited))
                 continue
-            replay = 0.0
             if number is None:
                 seconds = outside[kind]
             elif kind == "forward":
                 seconds = units[number].forward_seconds
+            elif kind == "backward":
+                seconds = units[number].backward_seconds / units[number].num_parts
+            elif (level := choices[number - first].recompute) == "nothing":
+                continue
             else:
-                seconds, level = units[number].backward_seconds, choices[number - first].recompute
-                if level != "nothing":
-                    replay = units[number].replay_seconds if level == "all" else units[number].cheap_replay_seconds
+                seconds = units[number].replay_seconds if level == "all" else units[number].cheap_replay_seconds
             if spans is not None:
-                spans += [Span("compute", "recompute", number, compute, compute + replay)] * bool(replay)
-                spans.append(Span("compute", kind, number, compute + replay, compute + replay + seconds))
-            compute += replay + seconds
+                spans.append(Span("compute", kind, number, compute, compute + seconds))
+            compute += seconds
         elif entry.is_transfer:
             assert number is not None
             seconds = getattr(units[number], f"{kind}_seconds")
+            seconds /= units[number].num_parts if kind in ("reduce", "average") else 1
             if kind == "reduce" and entry.buffer and entry.buffer.kind == "sum" and number >= first:
                 seconds *= units[number].sum_bytes / units[number].gradient_bytes
             link = max(link, compute if entry.waits else 0.0) + seconds

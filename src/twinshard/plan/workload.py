@@ -15,6 +15,7 @@ class UnitCost:
     gradient_bytes: int = 0  # whole, as it travels. None at all if the unit is frozen
     sum_bytes: int = 0  # whole, as it is held under `no_sync()`
     gradient_shard_bytes: int = 0
+    num_parts: int = 1  # in which its gradient is reduced, taken to be equal
     gather_seconds: float = 0.0
     regather_seconds: float = 0.0  # from a host-local copy
     reduce_seconds: float = 0.0
