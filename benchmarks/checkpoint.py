@@ -92,9 +92,11 @@ def main():
             forget_cached_pages(path)
             timed(f"{name}, from disk", partial(load, path, *state))
             timed(f"{name}, cached", partial(load, path, *state))
-        timed("stall", partial(twinshard.save, root / "background", *state, wait=False)).wait()
-        timed("stock stall", stock_background).result()
+        copy_to_host(*state)  # the first touch of fresh memory would be charged to whichever came first
         timed("copy", partial(copy_to_host, *state))
+        timed("stall", partial(twinshard.save, root / "background", *state, wait=False)).wait()
+        copy_to_host(*state)
+        timed("stock stall", stock_background).result()
         size_bytes = sum(file.stat().st_size for file in (root / "ours").iterdir())
         dist.barrier(group)
         if dist.get_rank() == 0:

@@ -16,6 +16,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 import twinshard
 from tests.checkpoint.common import Net, adamw, contents, sharded, train, trained, whole
 from tests.pool import DEVICE, run
+from twinshard.checkpoint.reader import Reader
 
 
 def _save(path, how, mesh_shape=None):
@@ -47,6 +48,22 @@ def test_training_resumes_at_any_world_size(tmp_path, how, before, after):
             assert resumed == unbroken
         else:
             torch.testing.assert_close(resumed, unbroken, rtol=1e-4, atol=1e-5)
+
+
+def _wide(path, saving, dtype):
+    model = sharded(Net(int(saving), width=701).to(dtype))
+    optimizer = adamw(model)
+    train(model, optimizer, range(1))
+    (twinshard.save if saving else twinshard.load)(path, model, optimizer)
+    return contents(model, optimizer)
+
+
+@pytest.mark.parametrize(("size", "dtype"), [(2, torch.float32), (3, torch.float32), (1, torch.float64)])
+def test_rows_of_large_records_are_read_in_place(tmp_path, size, dtype):
+    saved = run(2, _wide, tmp_path, True, torch.float32)[0]
+    with Reader(tmp_path) as reader:
+        assert all(about["elements"] for about in reader.manifest["files"].values())
+    assert run(size, _wide, tmp_path, False, dtype) == [saved] * size
 
 
 def test_replicas_write_nothing_twice(tmp_path):

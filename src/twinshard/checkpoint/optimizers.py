@@ -8,7 +8,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from twinshard.checkpoint.boxes import Box
+from twinshard.checkpoint.boxes import Box, local_part
 from twinshard.checkpoint.reader import Entry, Reader, Record
 from twinshard.checkpoint.state import clean_name, group_names, some
 from twinshard.checkpoint.tree import branches, entries, rebuild
@@ -39,6 +39,7 @@ class OptimizerLoad:
         else:
             self._read_flattened(node)
         self.groups = self._match_groups()
+        self.boxes = {name: Box.held(self.params[name]) for name in self.state}
 
     @staticmethod
     def fits(node: Any) -> bool:
@@ -95,7 +96,7 @@ class OptimizerLoad:
 
     def records(self) -> Iterator[Record]:
         for name, state in self.state.items():
-            box = Box.held(self.params[name])
+            box = self.boxes[name]
             for field, node in state.items():
                 for entry in entries(node):
                     yield from self.reader.records_to_restore(
@@ -104,27 +105,36 @@ class OptimizerLoad:
 
     def apply(self) -> None:
         for (optimizer, names), groups in zip(self.optimizers, self.groups, strict=True):
-            optimizer.state.clear()  # so that the old state and the new are never held together
             packed = optimizer.state_dict()
+            optimizer.state.clear()
             for group, saved, members in zip(packed["param_groups"], groups, names, strict=True):
                 group.update({key: _like(group.get(key), value) for key, value in saved.items()})
                 for number, name in zip(group["params"], members, strict=True):
-                    if name in self.state:
-                        packed["state"][number] = {field: self._read(name, field) for field in self.state[name]}
+                    old = packed["state"].pop(number, {})  # let go of it now, or old and new would be held together
+                    if fields := self.state.get(name):
+                        packed["state"][number] = {field: self._read(name, field, old.get(field)) for field in fields}
             optimizer.load_state_dict(packed)
 
-    def _read(self, name: str, field: str) -> Any:
+    def _read(self, name: str, field: str, old: Any) -> Any:
         param: Any = self.params[name]
 
         def read(entry: Entry) -> Any:
             if not self._is_sharded(name, field, entry):
                 return self.reader.read(entry)
-            local = self.reader.read(entry, Box.held(param)).to(param.device)
-            return DTensor.from_local(
-                local, param.device_mesh, param.placements, shape=param.shape, stride=param.stride()
-            )
+            if entry is self.state[name][field] and _can_hold(old, param, entry) and not self.reader.is_packed(entry):
+                self.reader.read_into(entry, self.boxes[name], local_part(old))
+                return old
+            local = self.reader.read(entry, self.boxes[name]).to(param.device)
+            layout = {"shape": param.shape, "stride": param.stride()}
+            return DTensor.from_local(local, param.device_mesh, param.placements, **layout)
 
         return rebuild(self.state[name][field], read)
+
+
+def _can_hold(old: Any, param: DTensor, entry: Entry) -> bool:
+    """Tell whether a tensor of the live state can be overwritten rather than replaced."""
+    is_plain = isinstance(old, DTensor) and type(local_part(old)) is torch.Tensor
+    return is_plain and (old.shape, old.dtype, old.placements) == (entry.shape, entry.dtype, param.placements)
 
 
 def _like(current: Any, saved: Any) -> Any:

@@ -4,8 +4,10 @@ An entry is a named tensor or value. A record is one `torch.save` archive inside
 it holds a whole value, or one box of a tensor.
 """
 
+import ctypes
 import hashlib
 import io
+import math
 import os
 import pickle
 import zipfile
@@ -58,6 +60,7 @@ class Reader:
         self.identity = hashlib.sha256(contents).digest()
         self.index, self.manifest = decode_metadata(contents)
         self.tree = self._build_tree()
+        self._packed = set(self.manifest["packed"]) if self.manifest else set()
         self._descriptors: dict[str, int] = {}
         self._verified: set[tuple[str, int]] = set()
 
@@ -100,10 +103,14 @@ class Reader:
             raise damaged(f"a part of {entry.key!r} was never saved")
         return [self._record(entry.key, part) for part, numel in overlaps.items() if numel]
 
+    def is_packed(self, entry: Entry) -> bool:
+        """Tell whether an entry is a tensor subclass, such as quantised optimizer state."""
+        return entry.key in self._packed
+
     def records_to_restore(self, entry: Entry, box: Box | None) -> list[Record]:
-        """Like `records`, but raise if that would cut up a tensor subclass, such as quantised optimizer state."""
+        """Like `records`, but raise if that would cut up a packed entry."""
         records = self.records(entry, box)
-        if entry.key in (self.manifest or {}).get("packed", ()) and box and any(r.box != box for r in records):
+        if self.is_packed(entry) and box and any(r.box != box for r in records):
             raise TwinshardError(
                 f"{entry.key!r} is quantised shard by shard, so it loads only on the number of ranks that saved it. "
                 "Resume on those, or load without the optimizer."
@@ -171,7 +178,24 @@ class Reader:
         for record in self.records(entry, box):
             assert record.box is not None
             common = record.box & box
-            out[common.within(box).slices].copy_(self.load(record)[common.within(record.box).slices])
+            target, part = out[common.within(box).slices], common.within(record.box)
+            start = self.manifest and self.manifest["files"][record.file]["elements"].get(str(record.offset))
+            if start and entry.dtype is not None and part.sizes[1:] == record.box.sizes[1:]:
+                skipped_bytes = part.offsets[0] * math.prod(part.sizes[1:]) * entry.dtype.itemsize
+                self._read_rows(record, start - record.offset + skipped_bytes, entry.dtype, target)
+            else:
+                target.copy_(self.load(record)[part.slices])
+
+    def _read_rows(self, record: Record, position: int, dtype: torch.dtype, target: torch.Tensor) -> None:
+        """Read raw elements, straight into `target` if it is plain host memory."""
+        is_plain = type(target) is torch.Tensor and target.is_cpu and target.is_contiguous() and target.dtype == dtype
+        rows = target if is_plain else torch.empty(target.shape, dtype=dtype, device="cpu")
+        window = self._open(record)
+        window.seek(position)
+        if window.readinto((ctypes.c_char * rows.nbytes).from_address(rows.data_ptr())) != rows.nbytes:
+            raise damaged(f"{record.key!r} in {record.file!r} is cut short")
+        if not is_plain:
+            target.copy_(rows)
 
     def read(self, entry: Entry, box: Box | None = None) -> Any:
         """Return a value, a whole tensor or a box of one, on the host."""

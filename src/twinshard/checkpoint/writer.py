@@ -24,6 +24,7 @@ from twinshard.checkpoint.state import as_data, serialize
 from twinshard.errors import TwinshardError
 
 _BLOCK_BYTES = 1 << 19
+_MAX_HEADER_BYTES = 1 << 12
 _WRITEBACK_BYTES = 1 << 24
 
 
@@ -36,6 +37,7 @@ class Receipt:
     size_bytes: int = 0
     places: dict[MetadataIndex, tuple[int, int]] = field(default_factory=dict)  # offset and length
     checksums: dict[int, str] = field(default_factory=dict)  # by offset
+    elements: dict[int, int] = field(default_factory=dict)  # by offset, where in the file a tensor's raw bytes start
     packed: set[str] = field(default_factory=set)  # keys of tensor subclasses, which cannot be cut up
 
 
@@ -80,6 +82,8 @@ class Share:
                     contents, indexes = self._records.pop(name)
                     offset = receipt.size_bytes
                     receipt.checksums[offset] = sink.write_record(contents)
+                    if sink.elements_start is not None:
+                        receipt.elements[offset] = sink.elements_start
                     receipt.size_bytes = file.tell()
                     receipt.places.update(dict.fromkeys(indexes, (offset, receipt.size_bytes - offset)))
                 sync(file)
@@ -99,7 +103,7 @@ def _on_host(tensor: torch.Tensor, *, copy: bool) -> torch.Tensor:
         return tensor
     # torch.save writes the whole storage of a view.
     copy = copy or tensor.untyped_storage().nbytes() != tensor.nbytes or not tensor.is_contiguous()
-    return tensor.to("cpu", copy=copy, memory_format=torch.contiguous_format)
+    return tensor.resolve_conj().resolve_neg().to("cpu", copy=copy, memory_format=torch.contiguous_format)
 
 
 class _Sink:
@@ -108,10 +112,15 @@ class _Sink:
     def __init__(self, file: BinaryIO) -> None:
         self._file, self._checksum, self._num_dirty_bytes = file, new_checksum(), 0
         self._error: OSError | None = None
+        self._elements_bytes: int | None = None
+        self.elements_start: int | None = None
 
     def write_record(self, contents: torch.Tensor | bytes) -> str:
         """Append one record, and return its checksum."""
         self._checksum.reset()
+        # torch.save hands over a tensor's elements in one call. Those of a large one cannot be taken for a header.
+        is_large = type(contents) is torch.Tensor and contents.nbytes > _MAX_HEADER_BYTES
+        self._elements_bytes, self.elements_start = contents.nbytes if is_large else None, None  # type: ignore[union-attr]
         if isinstance(contents, bytes):
             self.write(contents)
         else:
@@ -123,6 +132,8 @@ class _Sink:
     def write(self, data: Any) -> int:
         view = memoryview(data)
         try:
+            if len(view) == self._elements_bytes:
+                self.elements_start = self._file.tell()
             for start in range(0, 0 if self._error else len(view), _BLOCK_BYTES):
                 self._write_block(view[start : start + _BLOCK_BYTES])
         except OSError as error:  # raised inside torch.save, it would come out as "unexpected pos"
@@ -187,7 +198,10 @@ def _encode(receipts: list[Receipt], description: dict[str, Any] | None) -> byte
     }
     manifest = {
         "world_size": len(receipts),
-        "files": {receipt.file: {"size_bytes": receipt.size_bytes, "xxh3": receipt.checksums} for receipt in receipts},
+        "files": {
+            receipt.file: {"size_bytes": receipt.size_bytes, "xxh3": receipt.checksums, "elements": receipt.elements}
+            for receipt in receipts
+        },
         "packed": sorted(set().union(*(receipt.packed for receipt in receipts))),
         "pretrained": description,
     }

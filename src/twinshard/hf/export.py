@@ -171,7 +171,7 @@ class _Folder:
         meta = {key: tensor.to(self._dtype_of(key, tensor, dtype)) for key, tensor in stored.items()}
         with staged(directory) as stage:
             self._write_tokenizer(stage, tokenizer, has_one=(directory / "tokenizer_config.json").exists())
-            self._write_configs(stage, dtype or _widest(meta))
+            self._write_configs(stage, dtype or self._widest_dtype())
             write_weights(
                 stage,
                 meta,
@@ -185,6 +185,13 @@ class _Folder:
         if dtype is None or is_buffer or not tensor.is_floating_point() or stays_fp32(self.model, key, dtype):
             return tensor.dtype
         return dtype
+
+    def _widest_dtype(self) -> torch.dtype:
+        """Return the dtype in which transformers loads the matrices without loss."""
+        matrices = {name: w for name, w in self.weights.items() if w.is_floating_point() and w.ndim > 1}
+        exempt = {name for name in matrices if stays_fp32(self.model, name, torch.bfloat16)} | self._buffer_names
+        dtypes = {weight.dtype for name, weight in matrices.items() if name not in exempt}
+        return functools.reduce(torch.promote_types, dtypes or [torch.float32])
 
     @functools.cached_property
     def _buffer_names(self) -> set[str]:
@@ -238,12 +245,6 @@ def _load_tokenizer(name: str) -> Any:
     if not _has_tokenizer(name):  # from a bare config, transformers would make a tokenizer that knows no words
         raise TwinshardError(f"{name!r} holds no tokenizer.")
     return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-
-
-def _widest(meta: Tensors) -> torch.dtype:
-    """Return the dtype in which transformers loads the matrices without loss."""
-    dtypes = [tensor.dtype for tensor in meta.values() if tensor.is_floating_point() and tensor.ndim > 1]
-    return functools.reduce(torch.promote_types, dtypes or [torch.float32])
 
 
 def _with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:
