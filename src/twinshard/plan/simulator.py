@@ -153,6 +153,8 @@ def play(
             assert number is not None
             seconds = getattr(units[number], f"{kind}_seconds")
             seconds /= units[number].num_parts if kind in ("reduce", "average") else 1
+            if kind == "gather" and number >= first and choices[number - first].weights == "host-local":
+                seconds += units[number].keep_copy_seconds
             if kind == "reduce" and entry.buffer and entry.buffer.kind == "sum" and number >= first:
                 seconds *= units[number].sum_bytes / units[number].gradient_bytes
             link = max(link, compute if entry.waits else 0.0) + seconds

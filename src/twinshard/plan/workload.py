@@ -17,6 +17,7 @@ class UnitCost:
     gradient_shard_bytes: int = 0
     num_parts: int = 1  # in which its gradient is reduced, taken to be equal
     gather_seconds: float = 0.0
+    keep_copy_seconds: float = 0.0  # what leaving a host-local copy adds to a gather
     regather_seconds: float = 0.0  # from a host-local copy
     reduce_seconds: float = 0.0
     average_seconds: float = 0.0  # over replicas
