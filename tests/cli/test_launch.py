@@ -2,6 +2,8 @@
 
 import os
 import signal
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -33,6 +35,36 @@ def test_a_killed_rank_is_named_and_not_the_broken_connection(capfd):
     with pytest.raises(TwinshardError, match="rank 1 was killed by SIGKILL"):
         launch(_add_ranks, "kill", num_ranks=2)
     assert capfd.readouterr() == ("", "")
+
+
+FAILS_ONCE = """
+import os, sys, time, torch
+from twinshard import TwinshardError
+from twinshard.api import start_ranks
+from twinshard.cli.launch import launch
+
+def job(is_restart):
+    time.sleep(is_restart * int(os.environ["RANK"]) / 2)  # rank 0 could find the dead rank's address meanwhile
+    total = torch.ones((), device=start_ranks())
+    torch.distributed.all_reduce(total)
+    if not is_restart:
+        raise TwinshardError("the same mistake on every rank")
+    return total.item()
+
+try:
+    print("total", launch(job, os.environ["TORCHELASTIC_RESTART_COUNT"] == "1"))
+except TwinshardError as error:
+    sys.exit(str(error))
+"""
+
+
+def test_under_torchrun_an_error_is_shown_once_and_a_restart_connects(tmp_path):
+    (script := tmp_path / "job.py").write_text(FAILS_ONCE)
+    options = "--standalone --local-addr 127.0.0.1 --nproc-per-node 2 --max-restarts 1"
+    command = [sys.executable, "-m", "torch.distributed.run", *options.split(), script]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+    done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=90)
+    assert (done.returncode, done.stdout.count("2.0"), done.stderr.count("the same mistake")) == (0, 2, 1)
 
 
 def test_result():

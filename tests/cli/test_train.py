@@ -1,5 +1,7 @@
 """Whole runs of `twinshard train`: against a plain loop, broken and resumed, and refused."""
 
+import contextlib
+import io
 import json
 import os
 import signal
@@ -17,6 +19,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
 from tests.pool import run
 from twinshard import TwinshardError
+from twinshard.cli.main import main
 from twinshard.cli.train import loop
 from twinshard.cli.train.config import parse
 from twinshard.cli.train.corpus import Corpus, Order
@@ -90,7 +93,7 @@ def plain_loop(inputs, out):
 
 @pytest.mark.parametrize("num_ranks, micro_batch_size", [(1, 2), (2, 9), (3, 1)])
 def test_matches_a_plain_loop(inputs, tmp_path, num_ranks, micro_batch_size):
-    argv = options(inputs, tmp_path, "--decay", "constant", "--micro-batch-size", micro_batch_size)
+    argv = options(inputs, tmp_path, "--decay", "constant", "--micro-batch-size", micro_batch_size, "--defer-reduction")
     assert run(num_ranks, _train, argv) == [0] * num_ranks
     expected, validation = plain_loop(inputs, tmp_path)
     assert [x for line in metrics(tmp_path, "loss", "grad_norm") for x in line] == pytest.approx(expected, rel=1e-4)
@@ -120,6 +123,26 @@ def test_what_a_run_leaves_and_a_second_run_keeps(inputs, tmp_path):
     assert snapshot(tmp_path) == before
 
 
+def _train_in(folder, argv):
+    with contextlib.chdir(folder), contextlib.redirect_stdout(io.StringIO()) as shown:
+        assert _train(argv) == 0
+    return shown.getvalue()
+
+
+def test_the_default_job_runs_twice_and_exports(tmp_path):
+    argv = ["--steps", "3", "--batch-size", "2", "--sample-tokens", "4", "--validation-fraction", "0.001"]
+    (first, silent), (second, _) = (run(2, _train_in, tmp_path, [*argv, "--prompt", "\x1b[2J"]) for _ in range(2))
+    assert not silent and "Sample:\n\\x1b[2J" in first and "\x1b" not in first
+    assert "Resuming after step 3" in second and first.split("Sample:")[1] == second.split("Sample:")[1]
+    (out,) = (tmp_path / "runs").iterdir()
+    assert main(["export", str(out), str(tmp_path / "model")]) == 0
+    corpus = Corpus(*(out / "tokens").iterdir())
+    batch = corpus.batch(Order(len(corpus), num_held_out=len(corpus) // 1000, seed=0).held_out)
+    loss = AutoModelForCausalLM.from_pretrained(tmp_path / "model")(**batch, use_cache=False).loss.item()
+    assert metrics(out, "validation_loss")[-1] == pytest.approx([loss], rel=1e-5)
+    assert AutoTokenizer.from_pretrained(tmp_path / "model")("a")["input_ids"] == [97]
+
+
 def _train_with_sigterm(argv, step):
     take_step = loop.Run.take_step
 
@@ -143,26 +166,26 @@ def test_sigterm_on_one_rank_saves_and_the_run_resumes_on_more_ranks(inputs, tmp
 
 
 def test_after_kill_9_the_log_is_that_of_an_unbroken_run(inputs, tmp_path):
-    more = ["--steps", 40, "--save-every", 7, "--validate-every", 9]
+    more = ["--steps", 24, "--save-every", 7, "--validate-every", 9, "--batch-size", 3, "--micro-batch-size", 1]
     whole, broken = (options(inputs, tmp_path / name, *more, model="dropout.json") for name in ("whole", "broken"))
     log = tmp_path / "broken" / "metrics.jsonl"
     with subprocess.Popen([sys.executable, "-m", "twinshard", "train", "--ranks", "2", *broken]) as launcher:
         run(2, _train, whole)
-        while not log.exists() or log.read_text().count("\n") < 17:
+        while not log.exists() or log.read_text().count("\n") < 10:
             assert launcher.poll() is None
             time.sleep(0.005)
         ranks = psutil.Process(launcher.pid).children()
         launcher.kill()
     _, alive = psutil.wait_procs(ranks, timeout=2)
     assert all(rank.status() == psutil.STATUS_ZOMBIE for rank in alive)
-    assert "step-40" not in checkpoints(tmp_path / "broken")
+    assert "step-24" not in checkpoints(tmp_path / "broken")
     with log.open("a") as file:
         file.write('{"step": 3')
-    (tmp_path / "broken" / "checkpoints" / "step-39").mkdir()  # as an interrupted save leaves it
+    (tmp_path / "broken" / "checkpoints" / "step-23").mkdir()  # as an interrupted save leaves it
     run(2, _train, broken)
     names = "step", "loss", "grad_norm", "validation_loss"
     assert metrics(tmp_path / "broken", *names) == metrics(tmp_path / "whole", *names)
-    assert checkpoints(tmp_path / "broken") == ["step-35", "step-40"]
+    assert checkpoints(tmp_path / "broken") == ["step-21", "step-24"]
 
 
 def test_a_different_run_is_refused_and_nothing_changes(inputs, tmp_path):

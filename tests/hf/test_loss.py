@@ -1,6 +1,7 @@
 """The chunked head against each model's own loss and gradients."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -8,6 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers import AutoConfig, AutoModelForCausalLM
 
+import twinshard
+from tests.pool import run
 from twinshard import TwinshardError
 from twinshard.hf.loss import chunked_loss
 
@@ -89,6 +92,23 @@ def test_lora(targets, chunked):
 
     model = peft.get_peft_model(build(), peft.LoraConfig(target_modules=targets, init_lora_weights=False))
     assert (compare(model) < NUM_LOGITS / 4) == chunked
+
+
+def _compare_sharded(tied):
+    plain, rank = build(tie_word_embeddings=tied), torch.distributed.get_rank()
+    model = chunked_loss(twinshard.shard(copy.deepcopy(plain), memory_budget="auto"), chunk_bytes=CHUNK_BYTES)
+    (sum(plain(**make_batch(seed)).loss for seed in range(3)) / 3).backward()
+    for _ in range(3):  # the plan changes at the third step
+        model.zero_grad()
+        with mock.patch("twinshard.hf.loss._computed", side_effect=AssertionError("all logits were computed")):
+            model(**make_batch(rank)).loss.backward()
+        for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
+            torch.testing.assert_close(ours.grad.full_tensor().cpu(), theirs.grad)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_on_a_sharded_model(tied):
+    run(3, _compare_sharded, tied)
 
 
 def _smoothed(logits, labels, **_):

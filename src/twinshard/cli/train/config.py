@@ -84,6 +84,9 @@ class Config:
     micro_batch_size: int | None = _option(None, _size, "rows in one forward; default: 2048 tokens", free=True)
     dtype: str | None = _option(None, _one_of("bfloat16", "float32"), "of compute; default: bfloat16 on GPUs")
     memory_budget: str = _option("auto", _text, "for one rank: auto, a size like 70GiB, a fraction, none", free=True)
+    defer_reduction: bool | None = _option(
+        None, _switch, "let the plan reduce once per step, which changes rounding; default: on GPUs", free=True
+    )
     attention: str | None = _option(None, _text, "a transformers attention, such as flash_attention_2", free=True)
 
     out: str | None = _option(None, _path, "the run's folder; default: one in runs/ for these options", free=True)
@@ -128,7 +131,7 @@ def parse(argv: Sequence[str]) -> Config:
         shape: dict[str, Any] = {}
         if field.default == ():
             shape = {"nargs": "+", "action": "extend"}
-        elif isinstance(field.default, bool):
+        elif field.metadata["read"] is _switch:
             shape = {"nargs": "?", "const": True}
         if field.default:
             summary += f"; default: {field.default!r}"

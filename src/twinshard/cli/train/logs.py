@@ -71,9 +71,9 @@ class Display:
             say(f"step {step}/{self.num_steps}  {summary}")
         if "validation_loss" in record:
             say(f"step {step}/{self.num_steps}  validation loss {record['validation_loss']:.3f}")
-        for name, value in record.items() if self.writer else ():
-            if self.writer and name != "step":
-                self.writer.add_scalar(name, value, step)
+        if self.writer:
+            for name in record.keys() - {"step"}:
+                self.writer.add_scalar(name, record[name], step)
 
 
 def plot_loss(records: Iterable[dict[str, Any]], path: Path) -> None:

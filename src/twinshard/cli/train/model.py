@@ -78,7 +78,7 @@ def find_design(config: Config) -> Design:
 def _find_named(config: Config, name: str) -> Design:
     path = Path(name)
     file = path / "config.json" if path.is_dir() else path
-    is_local = path.exists() or name.endswith(".json") or name.startswith((".", os.sep))
+    is_local = path.exists() or name.endswith((".json", os.sep)) or name.startswith((".", os.sep))
     with _explained(f"read the model {name}"):
         content = json.loads(file.read_bytes()) if is_local else None
         if is_local and not (isinstance(content, dict) and "model_type" in content):
@@ -128,7 +128,7 @@ def resolve(config: Config, design: Design, *, device: torch.device, num_ranks: 
         raise TwinshardError("LoRA freezes the model, so it needs trained weights. Pass a pretrained --model.")
     if not config.lora_rank and (config.lora_alpha or config.lora_targets):
         raise TwinshardError("the LoRA options have no effect without --lora-rank. Set it, or leave them out.")
-    usual_lr = 3e-3 if is_tiny else 3e-4 if not design.is_pretrained else 2e-4 if config.lora_rank else 2e-5
+    usual_lr = 1.5e-3 if is_tiny else 3e-4 if not design.is_pretrained else 2e-4 if config.lora_rank else 2e-5
     num_sample_tokens = 200 if design.tokenizer.name_or_path == BYTES else 48
     return dataclasses.replace(
         config,
@@ -140,6 +140,8 @@ def resolve(config: Config, design: Design, *, device: torch.device, num_ranks: 
         lr=config.lr or usual_lr,
         lora_alpha=config.lora_alpha or 2 * config.lora_rank or None,
         dtype=config.dtype or ("float32" if device.type == "cpu" else "bfloat16"),
+        # The plan comes from timings, so a resumed run could round otherwise. A GPU's kernels do that anyway.
+        defer_reduction=device.type != "cpu" if config.defer_reduction is None else config.defer_reduction,
         sample_tokens=num_sample_tokens if config.sample_tokens is None else config.sample_tokens,
     )
 

@@ -56,7 +56,8 @@ def batch_loss(
     dist.all_reduce(num_tokens)
     total = torch.zeros((), dtype=torch.float64, device=device)
     for batch, count in zip(batches, counts, strict=True):
-        with contextlib.nullcontext() if batch is batches[-1] or not torch.is_grad_enabled() else model.no_sync():
+        may_defer = config.defer_reduction and torch.is_grad_enabled() and batch is not batches[-1]
+        with model.no_sync() if may_defer else contextlib.nullcontext():
             inputs = {name: tensor.to(device, non_blocking=True) for name, tensor in batch.items()}
             loss = model(**inputs, use_cache=False).loss
             if torch.is_grad_enabled():
