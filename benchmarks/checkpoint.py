@@ -70,7 +70,7 @@ def main():
     args = parser.parse_args()
     state = build(args.width, args.layers)
     root, group = args.folder / "twinshard-checkpoint-benchmark", dist.new_group(backend="gloo")
-    stager = dcp.FileSystemWriter(root / "stock-background", cache_staged_state_dict=torch.cuda.is_available())
+    stager = dcp.FileSystemWriter(root, cache_staged_state_dict=torch.cuda.is_available())
     seconds = defaultdict(list)
 
     def timed(name, action):
@@ -84,27 +84,39 @@ def main():
         planner = dcp.DefaultSavePlanner(enable_plan_caching=True)
         return dcp.async_save(stock_state(*state), storage_writer=stager, planner=planner, process_group=group)
 
-    for _ in range(args.rounds):
-        timed("save", partial(twinshard.save, root / "ours", *state))
-        for count in (1, 2):
-            timed(f"stock save {count}", partial(stock_save, root / f"stock-{count}", *state, count))
-        for name, load, path in (("load", twinshard.load, root / "ours"), ("stock load", stock_load, root / "stock-1")):
-            forget_cached_pages(path)
-            timed(f"{name}, from disk", partial(load, path, *state))
-            timed(f"{name}, cached", partial(load, path, *state))
-        copy_to_host(*state)  # the first touch of fresh memory would be charged to whichever came first
+    def save_and_load(side, save, load):
+        timed(side + "save", partial(save, root, *state))
+        if load is not None:
+            forget_cached_pages(root)
+            timed(side + "load, from disk", partial(load, root, *state))
+            timed(side + "load, cached", partial(load, root, *state))
+
+    def in_background(side, start):
+        copy_to_host(*state)  # the first touch of fresh memory would be charged to whichever came next
         timed("copy", partial(copy_to_host, *state))
-        timed("stall", partial(twinshard.save, root / "background", *state, wait=False)).wait()
-        copy_to_host(*state)
-        timed("stock stall", stock_background).result()
-        size_bytes = sum(file.stat().st_size for file in (root / "ours").iterdir())
-        dist.barrier(group)
-        if dist.get_rank() == 0:
-            shutil.rmtree(root)
+        handle = timed(side + "stall", start)
+        handle.result() if side else handle.wait()
+
+    trials = [
+        partial(save_and_load, "", twinshard.save, twinshard.load),
+        partial(save_and_load, "stock ", partial(stock_save, num_threads=1), stock_load),
+        partial(save_and_load, "threaded ", partial(stock_save, num_threads=2), None),
+        partial(in_background, "", partial(twinshard.save, root, *state, wait=False)),
+        partial(in_background, "stock ", stock_background),
+    ]
+    for number in range(args.rounds):
+        first = number % len(trials)  # a disk's speed depends on what it did just before
+        for trial in trials[first:] + trials[:first]:
+            trial()
+            size_bytes = sum(file.stat().st_size for file in root.iterdir())
+            dist.barrier(group)
+            if dist.get_rank() == 0:
+                shutil.rmtree(root)
+                os.sync()
 
     if dist.get_rank() == 0:
         median = {name: statistics.median(values) for name, values in seconds.items()}
-        median["stock save"] = min(median["stock save 1"], median["stock save 2"])
+        median["stock save"] = min(median["stock save"], median["threaded save"])
         print(f"{size_bytes / 2**30:.2f} GiB on {dist.get_world_size()} ranks, medians of {args.rounds} rounds")
         for name in ("save", "load, from disk", "load, cached", "stall"):
             ours, stock = median[name], median[f"stock {name}"]

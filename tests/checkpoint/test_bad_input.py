@@ -11,6 +11,7 @@ import torch.distributed.checkpoint as dcp
 
 import twinshard
 from tests.checkpoint.common import Net, adamw, contents, trained
+from tests.hf.test_weights import tiny
 from tests.pool import run
 from twinshard.checkpoint import metadata
 
@@ -89,6 +90,27 @@ def _blocks_only(model):
 def test_the_wrong_model_or_optimizer(tmp_path, saved, loaded, match):
     run(2, _save, tmp_path, **saved)
     run(3, _refused, tmp_path, match, **loaded)
+
+
+def test_the_same_shapes_with_another_meaning(tmp_path):
+    twinshard.save(tmp_path, tiny())
+    with pytest.raises(twinshard.TwinshardError, match="num_attention_heads is 2 in it and 3 in the model"):
+        twinshard.load(tmp_path, tiny(num_attention_heads=3, num_key_value_heads=3))
+    twinshard.load(tmp_path, longer := tiny(seed=1, max_position_embeddings=9999, attention_dropout=0.1))
+    assert contents(longer) == contents(tiny())
+
+
+def test_a_config_that_is_not_json_does_not_cost_the_checkpoint(tmp_path):
+    (model := tiny()).config.note = print
+    twinshard.save(tmp_path, model, extra=3)
+    assert twinshard.load(tmp_path, tiny()) == 3
+
+
+def test_a_url_is_not_taken_for_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(twinshard.TwinshardError, match="URL"):
+        twinshard.save("s3://bucket/run", Net())
+    assert not os.listdir(tmp_path)
 
 
 def _each_rank_its_own_folder(path):

@@ -6,6 +6,8 @@ import os
 import resource
 import shutil
 import signal
+import subprocess
+import sys
 import threading
 from contextlib import ExitStack, contextmanager
 from unittest import mock
@@ -172,6 +174,15 @@ def _late_failures(path):
 
 def test_a_late_failure_is_reported(tmp_path):
     run(2, _late_failures, tmp_path)
+
+
+def test_a_failure_that_nobody_waited_for_sets_the_exit_status(tmp_path):
+    program = (
+        "import resource, sys, torch, twinshard; resource.setrlimit(resource.RLIMIT_FSIZE, (9000, 9000)); "
+        "twinshard.save(sys.argv[1], torch.nn.Linear(99, 99), wait=False)"
+    )
+    result = subprocess.run([sys.executable, "-B", "-c", program, tmp_path], capture_output=True, text=True)
+    assert result.returncode == 1 and "exiting with status 1" in result.stderr and "File too large" in result.stderr
 
 
 def _shut_down_during_a_save(path):

@@ -3,6 +3,7 @@
 import copy
 import json
 import os
+import re
 from typing import Any
 
 
@@ -34,6 +35,14 @@ def describe(model: Any) -> dict[str, Any] | None:
         "generation_config": None if generation is None else json.loads(generation.to_json_string()),
         "adapters": json.loads(json.dumps(adapters, default=sorted)),  # PEFT keeps module names in sets
     }
+
+
+def conflicts(description: dict[str, Any] | None, model: Any) -> list[str]:
+    """Name the settings that give weights of the same shapes another meaning. Others, such as dropout, may change."""
+    saved, config = description["config"] if description else {}, getattr(model, "config", None)
+    keys = [key for key in saved if re.fullmatch(r"model_type|(n|num)_\w*heads?", key) and hasattr(config, key)]
+    ours = {key: json.loads(json.dumps(getattr(config, key))) for key in keys}
+    return [f"{key} is {saved[key]!r} in it and {ours[key]!r} in the model" for key in keys if saved[key] != ours[key]]
 
 
 def _architecture(model: Any) -> str:

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from twinshard.checkpoint.boxes import Box, local_part
+from twinshard.checkpoint.configs import conflicts
 from twinshard.checkpoint.optimizers import OptimizerLoad
 from twinshard.checkpoint.reader import NeedsCodeError, Reader, Record
 from twinshard.checkpoint.saving import idle_ranks
@@ -76,7 +77,7 @@ class _ModelLoad:
         }
 
     def _check_match(self) -> None:
-        problems = []
+        problems = conflicts((self.reader.manifest or {}).get("pretrained"), self.model)
         # An empty dict leaves no entry.
         needed = [name for name, value in self.state.items() if not isinstance(value, dict) or value]
         if missing := missing_names(self.model, needed, self.saved):

@@ -8,6 +8,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
+from twinshard._torch import make_dtensor, make_spec
 from twinshard.checkpoint.boxes import Box, local_part
 from twinshard.checkpoint.reader import Entry, Reader, Record
 from twinshard.checkpoint.state import clean_name, group_names, some
@@ -124,9 +125,9 @@ class OptimizerLoad:
             if entry is self.state[name][field] and _can_hold(old, param, entry) and not self.reader.is_packed(entry):
                 self.reader.read_into(entry, self.boxes[name], local_part(old))
                 return old
-            local = self.reader.read(entry, self.boxes[name]).to(param.device)
-            layout = {"shape": param.shape, "stride": param.stride()}
-            return DTensor.from_local(local, param.device_mesh, param.placements, **layout)
+            local = self.reader.read(entry, self.boxes[name]).to(local_part(param).device)
+            # DTensor.from_local would move offloaded state to the GPU.
+            return make_dtensor(local, make_spec(param.device_mesh, param.placements, param.shape, local.dtype))
 
         return rebuild(self.state[name][field], read)
 

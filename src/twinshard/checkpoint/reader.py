@@ -61,6 +61,7 @@ class Reader:
         self.index, self.manifest = decode_metadata(contents)
         self.tree = self._build_tree()
         self._packed = set(self.manifest["packed"]) if self.manifest else set()
+        self._overlaps: dict[object, dict[Box, int]] = {}
         self._descriptors: dict[str, int] = {}
         self._verified: set[tuple[str, int]] = set()
 
@@ -98,10 +99,14 @@ class Reader:
         if not isinstance(about, TensorStorageMetadata):
             return [self._record(entry.key, None)]
         box = box or Box.whole(about.size)
-        overlaps = {part: (part & box).numel for part in map(Box.of_chunk, about.chunks)}
+        layout = (tuple((chunk.offsets, chunk.sizes) for chunk in about.chunks), box)
+        if layout not in self._overlaps:  # with hundreds of ranks this is slow, and most tensors share their layout
+            parts = map(Box.of_chunk, about.chunks)
+            self._overlaps[layout] = {part: numel for part in parts if (numel := (part & box).numel)}
+        overlaps = self._overlaps[layout]
         if sum(overlaps.values()) != box.numel:
             raise damaged(f"a part of {entry.key!r} was never saved")
-        return [self._record(entry.key, part) for part, numel in overlaps.items() if numel]
+        return [self._record(entry.key, part) for part in overlaps]
 
     def is_packed(self, entry: Entry) -> bool:
         """Tell whether an entry is a tensor subclass, such as quantised optimizer state."""

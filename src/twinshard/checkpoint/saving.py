@@ -1,7 +1,9 @@
 """`save`: the steps of a save, in the foreground or on a thread."""
 
+import atexit
 import logging
 import os
+import sys
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -12,7 +14,7 @@ from torch import nn
 from twinshard.checkpoint.configs import describe
 from twinshard.checkpoint.ranks import Ranks, all_ranks
 from twinshard.checkpoint.state import Optimizers, as_list, model_state, optimizer_state, unwrapped
-from twinshard.checkpoint.writer import Share, commit, remove
+from twinshard.checkpoint.writer import Share, commit, refuse_url, remove
 from twinshard.errors import TwinshardError
 
 logger = logging.getLogger(__name__)
@@ -71,19 +73,20 @@ def save(
         optimizer: one optimizer, or a list of them.
         extra: numbers, strings, bytes and tensors, in any nesting of dicts, lists and tuples. Each rank saves its own.
         wait: if False, return once the state is copied to host memory, and write it in the background. The handle's
-            `wait()` raises if that fails; if nobody asks, the next `save` or `load` does.
+            `wait()` raises if that fails; if nobody asks, the next `save` or `load` does, or the exit status is 1.
     """
     global _latest
     ranks = idle_ranks(report=False)
     previous, path, task = _latest, Path(directory).absolute(), f"save the checkpoint {os.fspath(directory)!r}"
 
     def prepare() -> tuple[Share, dict[str, Any] | None]:
+        refuse_url(directory)
         module = unwrapped(model)
         state = {"model": model_state(module)}
         if optimizer is not None:
             state["optimizer"] = optimizer_state(module, as_list(optimizer))
         share = Share(state, extra, rank=ranks.rank, snapshot=not wait)
-        description = describe(module) if ranks.rank == 0 else None
+        description = _try_to_describe(module) if ranks.rank == 0 else None
         path.mkdir(parents=True, exist_ok=True)
         return share, description
 
@@ -91,10 +94,11 @@ def save(
 
     def finish() -> None:
         try:
-            receipts = ranks.gather(ranks.attempt(task, lambda: share.write(path)))
+            receipt = ranks.attempt(task, lambda: share.write(path))
         except TwinshardError:
-            remove([path / share.receipt.file])  # rank 0 lacks a receipt, so it cannot have committed
+            remove([path / share.receipt.file])  # rank 0 never gets this receipt, so it cannot commit
             raise
+        receipts = ranks.gather(receipt)
         ranks.attempt(task, lambda: commit(path, receipts, description) if ranks.rank == 0 else None)
 
     if wait:
@@ -104,6 +108,23 @@ def save(
         handle.wait()  # raising must not cost this checkpoint too
         raise TwinshardError(f"This save is complete, but the one before it failed. {previous._error}")
     return handle
+
+
+def _try_to_describe(model: nn.Module) -> dict[str, Any] | None:
+    try:
+        return describe(model)
+    except Exception as error:  # only export needs the config, so it must not cost a checkpoint
+        logger.warning("The model's config is not saved, and export will need --config: %r", error)
+        return None
+
+
+@atexit.register
+def _fail_at_exit() -> None:
+    """A job whose last checkpoint was lost, with nobody told, must not look to its scheduler as if it succeeded."""
+    if _latest._error is not None and not _latest._reported:
+        print(f"twinshard: exiting with status 1. {_latest._error}", file=sys.stderr, flush=True)
+        sys.stdout.flush()
+        os._exit(1)  # an exit handler has no other way to set the status
 
 
 def wait_for_save() -> None:

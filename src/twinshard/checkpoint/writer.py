@@ -208,6 +208,12 @@ def _encode(receipts: list[Receipt], description: dict[str, Any] | None) -> byte
     return encode_metadata(index, manifest)
 
 
+def refuse_url(directory: str | os.PathLike[str]) -> None:
+    """Raise rather than make a local folder called "s3:", which would go with the machine."""
+    if "://" in os.fspath(directory):
+        raise TwinshardError("that is a URL. Write to a mounted file system, and upload from there.")
+
+
 def sync(file: BinaryIO) -> None:
     """Return once the file's contents would survive a power cut."""
     file.flush()

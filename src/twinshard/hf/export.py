@@ -23,6 +23,7 @@ from twinshard.checkpoint.reader import Entry, Reader
 from twinshard.checkpoint.saving import idle_ranks
 from twinshard.checkpoint.state import missing_names, model_state, some, tied_names, unwrapped
 from twinshard.checkpoint.tree import find_model
+from twinshard.checkpoint.writer import refuse_url
 from twinshard.errors import TwinshardError
 from twinshard.hf.conversions import Tensors, converted
 from twinshard.hf.files import ADAPTER_WEIGHTS, WEIGHTS, find_file, staged, write_weights
@@ -58,6 +59,7 @@ def save_pretrained(
         if ranks.rank != 0:
             return collector.serve()
         with collector:
+            refuse_url(directory)
             if (description := describe(module)) is None:
                 raise TwinshardError(f"{type(module).__name__} is not a transformers model. Use twinshard.save.")
             first_names = {name: names[0] for names in tied_names(module) for name in names}
