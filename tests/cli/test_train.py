@@ -109,6 +109,15 @@ def test_chats_in_one_row_do_not_see_each_other(inputs, tmp_path):
     assert totals[0] == pytest.approx(totals[1], rel=1e-5)
 
 
+def test_validation_files_in_the_data_folder_are_not_trained_on(inputs, tmp_path):
+    (tmp_path / "train.txt").write_text("abc")
+    (tmp_path / "held.txt").write_text("much longer")
+    argv = options(inputs, tmp_path / "out", "--steps", 1, "--validation-data", tmp_path / "held.txt")
+    argv[argv.index("--data") + 1] = str(tmp_path)
+    assert run(2, _train, argv) == run(2, _train, argv) == [0, 0]  # the second time, the folder holds the run too
+    assert metrics(tmp_path / "out", "num_tokens") == [[5 * 3]]
+
+
 def test_what_a_run_leaves_and_a_second_run_keeps(inputs, tmp_path):
     argv = options(inputs, tmp_path, "--save-every", 1, "--tensorboard", "--sample-tokens", 3)
     run(2, _train, argv)

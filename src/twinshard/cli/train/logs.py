@@ -1,6 +1,7 @@
 """What a run shows: messages, a progress bar, TensorBoard and the loss plot. Rank 0 alone shows them."""
 
 import importlib.util
+import sys
 import time
 from collections.abc import Iterable
 from pathlib import Path
@@ -19,7 +20,8 @@ _PLAIN_LINE_SECONDS = 5.0
 def say(text: str) -> None:
     """Print a line once for the whole job."""
     if dist.get_rank() == 0:
-        print(printable(text), flush=True)
+        encoding = sys.stdout.encoding or "utf-8"  # a sample may have characters that the terminal lacks
+        print(printable(text).encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
 def check_tensorboard() -> None:

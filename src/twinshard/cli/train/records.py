@@ -41,12 +41,12 @@ class Chat:
     place: str
 
 
-def find_sources(names: Sequence[str], *, skip: Sequence[Path] = ()) -> list[str]:
-    """Expand folders and patterns into files, in an order that is the same on every host."""
-    skipped = {folder.resolve() for folder in skip}
+def find_sources(names: Sequence[str], *, skip: Sequence[str | Path] = ()) -> list[str]:
+    """Expand folders and patterns into files, in an order that is the same on every host, leaving out `skip`."""
+    skipped = {Path(path).resolve() for path in skip}
     sources = []
     for name in names:
-        if name.startswith(DATASET_PREFIX):
+        if name.startswith(DATASET_PREFIX) or os.path.isfile(name):
             sources.append(name)
             continue
         matches = [name] if os.path.exists(name) else sorted(glob.glob(name, recursive=True))
@@ -58,12 +58,15 @@ def find_sources(names: Sequence[str], *, skip: Sequence[Path] = ()) -> list[str
 
 
 def _files(path: Path, skipped: set[Path]) -> Iterator[str]:
+    real = path.resolve()
+    if real in skipped:
+        return
     if not path.is_dir():
         yield str(path)
-    elif path.resolve() not in skipped:
-        for child in sorted(path.iterdir()):
-            if not child.name.startswith("."):
-                yield from _files(child, skipped | {path.resolve()})  # a link may lead back up
+        return
+    for child in sorted(path.iterdir()):
+        if not child.name.startswith("."):
+            yield from _files(child, skipped | {real})  # a link may lead back up
 
 
 def read(sources: Sequence[str], text_field: str) -> Iterator[Text | Chat]:

@@ -26,6 +26,7 @@ def sample(model: Any, tokenizer: Any, config: Config, device: torch.device) -> 
             max_new_tokens=min(config.sample_tokens or 0, limit - ids.shape[1]),
             do_sample=True,
             temperature=0.7,
+            no_repeat_ngram_size=8,  # a young model falls into loops
             use_cache=True,
             pad_token_id=tokenizer.eos_token_id,
             suppress_tokens=list(range(len(tokenizer), model.config.get_text_config().vocab_size)) or None,

@@ -71,7 +71,8 @@ def set_up(config: Config, design: Design, folder: RunFolder) -> Start:
     """Rank 0's part. A run that is refused leaves the folder as it was."""
     assert config.seq_len and config.batch_size
     cache = Path(config.token_cache or folder.path / "tokens")
-    sources = [find_sources(names, skip=[folder.path, cache]) for names in (config.data, config.validation_data)]
+    validation_sources = find_sources(config.validation_data, skip=[folder.path, cache])
+    sources = find_sources(config.data, skip=[folder.path, cache, *validation_sources])
     folder.claim()
     model_hash = digest([design.file_content or config.model, design.shape.get_text_config().vocab_size])
     identity = config.identity() | {"model_hash": model_hash}
@@ -84,7 +85,7 @@ def set_up(config: Config, design: Design, folder: RunFolder) -> Start:
         prepare, tokenizer=design.tokenizer, seq_len=config.seq_len, text_field=config.text_field, cache=cache
     )
     try:
-        training, validation = tokenise(sources[0]), tokenise(sources[1]) if sources[1] else None
+        training, validation = tokenise(sources), tokenise(validation_sources) if validation_sources else None
         data = Data(config, training, validation)
         steps = config.steps or math.ceil((config.epochs or 1) * data.order.num_training_rows / config.batch_size)
         identity |= {"data_hash": data.training.facts["digest"], "steps": steps}
