@@ -225,3 +225,13 @@ def fake_tensor(like: torch.Tensor, mode: FakeTensorMode) -> torch.Tensor:
     """A CPU tensor with no memory. Unlike a meta tensor, it gets the fused attention kernel."""
     with mode:
         return torch.empty(like.shape, dtype=like.dtype, device="cpu")
+
+
+def dismantle_fsdp1(model: torch.nn.Module) -> None:
+    """A failed step leaves hooks and views on the flat parameters, in cycles through C++ that are never collected."""
+    for module in model.modules():
+        if (handle := vars(module).get("_handle")) is not None:
+            attributes = vars(handle.flat_param)
+            if "_post_backward_hook_state" in attributes:
+                attributes["_post_backward_hook_state"][-1].remove()
+            attributes.clear()

@@ -17,6 +17,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
 import twinshard
+from twinshard._torch import dismantle_fsdp1
 from twinshard.cli.bench import gloo, models
 from twinshard.engine.blocks import find_blocks
 from twinshard.plan.choices import BlockPlan, Plan
@@ -96,6 +97,12 @@ class Contender:
     def clip(self) -> torch.Tensor:
         return nn.utils.clip_grad_norm_(self.trained, 1.0, foreach=True)
 
+    def plan(self) -> Plan:
+        return Plan(tuple(self.choices.values()))
+
+    def close(self) -> None:
+        """Let the collector free the model, even after a step has failed."""
+
     def checkpoint_blocks(self) -> None:
         """Inside the blocks' hooks, so that FSDP gathers nothing for the recomputation."""
         for block, choice in self.choices.items():
@@ -141,6 +148,9 @@ class Twinshard(Contender):
         )
         if self.is_blank:
             models.fill_shards(self.model, self.device)
+
+    def plan(self) -> Plan:
+        return twinshard.report(self.model).plan  # a memory budget chooses its own
 
 
 class Fsdp2(Contender):
@@ -223,6 +233,9 @@ class Fsdp1(Contender):
 
     def clip(self) -> torch.Tensor:
         return self.model.clip_grad_norm_(1.0)
+
+    def close(self) -> None:
+        dismantle_fsdp1(self.model)
 
 
 BY_NAME: dict[str, Callable[[nn.Module, Settings, torch.device], Contender]] = {

@@ -17,11 +17,12 @@ from twinshard.cli.bench.race import Course, Turn, announce
 from twinshard.cli.bench.stub import emulated_ranks
 from twinshard.cli.bench.wires import Cluster, Link
 from twinshard.errors import TwinshardError
+from twinshard.plan.choices import Plan
 from twinshard.plan.sizes import format_bytes, parse_budget
 
 _USUAL_LIMIT_BYTES = 80 * 2**30
 _MOST_LEFT_BYTES = 2**29  # cuBLAS keeps a workspace for each thread and stream
-_MARGINS = (0.03, 0.1, 0.25)  # shares of the limit that are left unplanned, tried in turn until the step fits
+_MARGINS = (0.03, 0.1, 0.25, 1)  # shares of the limit that are left unplanned, tried in turn until the step fits
 
 
 def emulate(config: Config) -> Iterator[dict[str, Any]]:
@@ -60,16 +61,20 @@ class _Emulation:
         if lean is None:
             return None
         assert self._limit_bytes is not None
-        tried: list[tuple[Settings, Turn | None]] = []
+        tried: dict[Plan, tuple[Settings, Turn | None]] = {}
+        margins = list(_MARGINS)
         for copies_first in (False, True):
-            for margin in (*_MARGINS, 1):
-                spare_bytes = (1 - margin) * self._limit_bytes - _peak_bytes(lean)
+            while True:
+                spare_bytes = (1 - margins[0]) * self._limit_bytes - _peak_bytes(lean)
                 settings = self._spend(name, spare_bytes, copies_first=copies_first)
-                if all(settings != other for other, _ in tried):
-                    tried.append((settings, self._time(name, settings)))
-                if any(settings == other and turn for other, turn in tried):
+                if (plan := settings.plan(self._course.num_blocks)) not in tried:
+                    tried[plan] = (settings, self._time(name, settings))
+                turn = tried[plan][1]
+                # An allocator that has to retry may be slower than more recomputation would be.
+                if (turn and not turn.figures.get("num_retries")) or len(margins) == 1:
                     break
-        fitting = [(settings, turn) for settings, turn in tried if turn]
+                del margins[0]
+        fitting = [(settings, turn) for settings, turn in tried.values() if turn]
         return min(fitting, key=lambda found: statistics.median(found[1].seconds), default=None)
 
     def _spend(self, name: str, spare_bytes: float, *, copies_first: bool) -> Settings:

@@ -30,7 +30,7 @@ def find_shape(name: str) -> Any:
     path = Path(name).expanduser()
     try:
         if name in NAMED_SHAPES:
-            shape = LlamaConfig(**NAMED_SHAPES[name])
+            shape: Any = LlamaConfig(**NAMED_SHAPES[name])
         elif path.exists():
             content = json.loads((path / "config.json" if path.is_dir() else path).read_bytes())
             if "model_type" not in content:
@@ -58,7 +58,7 @@ def blank(build: Callable[[], nn.Module], device: torch.device) -> nn.Module:
     def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
         return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
-    with register_module_parameter_registration_hook(to_meta):
+    with register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
         model = build()
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False):

@@ -4,6 +4,7 @@ import math
 import statistics
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -11,7 +12,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-import twinshard
 from twinshard.api import start_ranks
 from twinshard.cli.bench import models
 from twinshard.cli.bench.config import Config
@@ -22,6 +22,7 @@ from twinshard.errors import TwinshardError
 from twinshard.plan.choices import Plan
 from twinshard.transport.groups import collect
 
+_TWINSHARD_OPTIONS = ("memory_budget", "route", "reduce_dtype", "gather_dtype", "register_buffers")
 _ALPHABET = 64  # so few tokens make the loss fall fast, and a wrong update then shows in it
 
 
@@ -43,7 +44,13 @@ class Course:
         self.name = model or ("medium" if on_gpu else "small")
         self.shape = models.find_shape(self.name)
         self.num_tokens = config.tokens or (2048 if on_gpu else 256)
+        text = self.shape.get_text_config()
+        most = None if getattr(text, "rope_parameters", None) else getattr(text, "max_position_embeddings", None)
+        if most and self.num_tokens > most:
+            raise TwinshardError(f"{self.name} has no positions beyond {most}. Pass --tokens {most} or fewer.")
         self.dtype = getattr(torch, config.dtype or ("bfloat16" if on_gpu or config.emulate else "float32"))
+        given = {name: value for name in _TWINSHARD_OPTIONS if (value := getattr(config, name))}
+        self.options = {name: getattr(torch, value) if "dtype" in name else value for name, value in given.items()}
         sample = self.blank_model()
         blocks = find_blocks(sample)
         self.num_blocks = len(blocks)
@@ -57,8 +64,6 @@ class Course:
 
     def settings(self, ranks_per_host: int | None) -> Settings:
         config = self.config
-        options = {name: getattr(config, name) for name in ("memory_budget", "route", "register_buffers")}
-        options |= {name: getattr(torch, vars(config)[name] or "", None) for name in ("reduce_dtype", "gather_dtype")}
         num_resident = self._count("resident", self.num_blocks)
         settings = Settings(
             param_dtype=None if self.dtype == torch.float32 else self.dtype,
@@ -67,7 +72,7 @@ class Course:
             num_resident=num_resident,
             num_host_local=self._count("host_local", self.num_blocks - num_resident),
             ranks_per_host=ranks_per_host,
-            options={name: value for name, value in options.items() if value},
+            options=self.options,
         )
         num_ranks = dist.get_world_size()
         if ranks_per_host and num_ranks % ranks_per_host:
@@ -87,16 +92,15 @@ class Course:
         self, name: str, settings: Settings, *, num_warm_up: int, num_steps: int, after_step: Callable[[], object] = int
     ) -> Turn:
         """Build the contender, and time its steps. Nothing of it outlives the turn, so each has the whole device."""
-        turn = self._run(name, settings, num_warm_up, num_steps, after_step)
+        with closing(BY_NAME[name](self.blank_model(), settings.for_contender(name), self.device)) as contender:
+            turn = self._run(contender, num_warm_up, num_steps, after_step)
+        del contender
         left_bytes = release_memory(self.device)
         if self.device.type == "cpu" and turn.figures:  # the heap also holds the interpreter and the kernels' caches
             turn.figures["allocated_bytes"] -= left_bytes
         return turn
 
-    def _run(
-        self, name: str, settings: Settings, num_warm_up: int, num_steps: int, after_step: Callable[[], object]
-    ) -> Turn:
-        contender: Contender = BY_NAME[name](self.blank_model(), settings.for_contender(name), self.device)
+    def _run(self, contender: Contender, num_warm_up: int, num_steps: int, after_step: Callable[[], object]) -> Turn:
         steps = []
         for step in range(num_warm_up + num_steps):
             if step == num_warm_up:
@@ -104,9 +108,8 @@ class Course:
             steps.append(timed(partial(contender.step, self.batches(step)), self.device))
             after_step()
         losses, norms = torch.stack([outcome for _, outcome in steps]).T.tolist()
-        plan = twinshard.report(contender.model).plan if name == "twinshard" else Plan((*contender.choices.values(),))
         peaks = peak_memory(partial(contender.step, self.batches(len(steps))), self.device)
-        return Turn(plan, [seconds for seconds, _ in steps[num_warm_up:]], losses, norms, dict(peaks))
+        return Turn(contender.plan(), [seconds for seconds, _ in steps[num_warm_up:]], losses, norms, dict(peaks))
 
     def result(self, turns: Mapping[str, Sequence[Turn]]) -> dict[str, Any]:
         """The results, in the types of JSON. A contender without turns ran out of memory."""
@@ -123,7 +126,7 @@ class Course:
             "tokens": self.num_tokens,
             "sequences": config.sequences,
             "accumulate": config.accumulate,
-            "options": {name: str(value) for name, value in self.settings(config.ranks_per_host).options.items()},
+            "options": {name: str(value) for name, value in self.options.items()},
             "peer_reduce_dtype": config.peer_reduce_dtype,
             "contenders": rows,
             "speedups": {

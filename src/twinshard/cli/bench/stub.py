@@ -46,7 +46,7 @@ class _Issued(dist.Work):
 
 class StubGroup(dist.ProcessGroup):
     def __init__(self, ranks: Sequence[int], link: Link) -> None:
-        super().__init__(0, len(ranks))  # type: ignore[call-arg, arg-type]
+        super().__init__(0, len(ranks))  # type: ignore[call-arg]
         self._link, self._num_ranks, self._num_hosts = link, len(ranks), link.cluster.count_hosts(ranks)
         self._name = ""
 
@@ -76,7 +76,7 @@ class StubGroup(dist.ProcessGroup):
     def all_to_all_single(self, received: torch.Tensor, sent: torch.Tensor, *splits_and_options: object) -> Any:
         return self._run("all-to-all", [sent], lambda: received.copy_(sent))
 
-    def allgather(self, chunks: Any, parts: Any, options: object = None) -> Any:  # type: ignore[override]
+    def allgather(self, chunks: Any, parts: Any, options: object = None) -> Any:
         """FSDP1 gathers into a list on a CPU."""
         whole = parts[0].expand(self._num_ranks, *parts[0].shape)
         return self._run("ring", [whole], lambda: [chunk.copy_(parts[0]) for chunk in chunks[0]])
@@ -87,15 +87,15 @@ class StubGroup(dist.ProcessGroup):
     def broadcast(self, tensors: Tensors, options: object = None) -> Any:  # type: ignore[override]
         return self._run("ring", tensors, int)
 
-    def barrier(self, opts: object = None) -> Any:  # type: ignore[override]
+    def barrier(self, opts: object = None) -> Any:
         return _Issued()
 
     # The names in torch 2.11 and 2.12.
-    allgather_into_tensor_coalesced = all_gather_single_coalesced
-    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
-    _allgather_base = all_gather_single
-    _reduce_scatter_base = reduce_scatter_single
-    alltoall_base = all_to_all_single
+    allgather_into_tensor_coalesced: Any = all_gather_single_coalesced
+    reduce_scatter_tensor_coalesced: Any = reduce_scatter_single_coalesced
+    _allgather_base: Any = all_gather_single
+    _reduce_scatter_base: Any = reduce_scatter_single
+    alltoall_base: Any = all_to_all_single
 
     def _run(self, pattern: Pattern, wholes: Tensors, copy: Callable[[], object]) -> dist.Work:
         """NCCL does not merge the operations of a grouped call, so each pays the latency."""
