@@ -84,35 +84,40 @@ def main():
         planner = dcp.DefaultSavePlanner(enable_plan_caching=True)
         return dcp.async_save(stock_state(*state), storage_writer=stager, planner=planner, process_group=group)
 
-    def save_and_load(side, save, load):
-        timed(side + "save", partial(save, root, *state))
-        if load is not None:
-            forget_cached_pages(root)
-            timed(side + "load, from disk", partial(load, root, *state))
-            timed(side + "load, cached", partial(load, root, *state))
+    def clear():
+        dist.barrier(group)
+        if dist.get_rank() == 0:
+            shutil.rmtree(root)
+            os.sync()
+        dist.barrier(group)
 
-    def in_background(side, start):
+    # Each kind of work has a phase of its own, because a write's speed depends on what ran just before it.
+    saves = {
+        "": twinshard.save,
+        "stock ": partial(stock_save, num_threads=1),
+        "threaded ": partial(stock_save, num_threads=2),
+    }
+    for side in [*saves] * args.rounds:
+        timed(side + "save", partial(saves[side], root, *state))
+        clear()
+
+    loads = {"": (twinshard.load, root / "ours"), "stock ": (stock_load, root / "stock")}
+    for side, (_, path) in loads.items():
+        saves[side](path, *state)
+    size_bytes = sum(file.stat().st_size for file in (root / "ours").iterdir())
+    for side, (load, path) in [*loads.items()] * args.rounds:
+        forget_cached_pages(path)
+        timed(side + "load, from disk", partial(load, path, *state))
+        timed(side + "load, cached", partial(load, path, *state))
+    clear()
+
+    starts = {"": partial(twinshard.save, root, *state, wait=False), "stock ": stock_background}
+    for side, start in [*starts.items()] * args.rounds:
         copy_to_host(*state)  # the first touch of fresh memory would be charged to whichever came next
         timed("copy", partial(copy_to_host, *state))
         handle = timed(side + "stall", start)
         handle.result() if side else handle.wait()
-
-    trials = [
-        partial(save_and_load, "", twinshard.save, twinshard.load),
-        partial(save_and_load, "stock ", partial(stock_save, num_threads=1), stock_load),
-        partial(save_and_load, "threaded ", partial(stock_save, num_threads=2), None),
-        partial(in_background, "", partial(twinshard.save, root, *state, wait=False)),
-        partial(in_background, "stock ", stock_background),
-    ]
-    for number in range(args.rounds):
-        first = number % len(trials)  # a disk's speed depends on what it did just before
-        for trial in trials[first:] + trials[:first]:
-            trial()
-            size_bytes = sum(file.stat().st_size for file in root.iterdir())
-            dist.barrier(group)
-            if dist.get_rank() == 0:
-                shutil.rmtree(root)
-                os.sync()
+        clear()
 
     if dist.get_rank() == 0:
         median = {name: statistics.median(values) for name, values in seconds.items()}

@@ -81,6 +81,9 @@ class ShardedModule(FSDPModule):
         vars(twin).update(copy.deepcopy(vars(self), memo))
         return twin
 
+    def __reduce_ex__(self, protocol: object) -> NoReturn:
+        raise TwinshardError("A sharded module cannot be pickled. Use twinshard.save or twinshard.save_pretrained.")
+
     @property
     def _entry(self) -> Entry:
         return Entry.install(cast(nn.Module, self))

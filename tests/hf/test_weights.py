@@ -2,6 +2,7 @@
 
 import json
 import resource
+import shutil
 
 import pytest
 import torch
@@ -167,6 +168,7 @@ EXPERT = "model.layers.1.block_sparse_moe.experts.1.w2.weight"
         ),
         (lambda folder: (folder / "model.safetensors").unlink(), "no model.safetensors"),
         (lambda folder: (folder / "config.json").unlink(), "no config.json"),
+        (shutil.rmtree, "no such folder"),
         (_cut_short, "cannot be read"),
     ],
 )
@@ -174,6 +176,15 @@ def test_bad_files_raise_on_every_rank(tmp_path, damage, match):
     tiny("two experts").save_pretrained(tmp_path)
     damage(tmp_path)
     run(3, _refused, tmp_path, match)
+
+
+def test_a_checkpoint_is_told_from_a_model_and_may_share_its_folder(tmp_path):
+    twinshard.save(tmp_path, tiny(seed=1))
+    run(1, _refused, tmp_path, "it is a checkpoint")
+    twinshard.save_pretrained(tiny(), tmp_path)
+    run(1, _same_as_stock, tmp_path)
+    twinshard.load(tmp_path, model := tiny())
+    assert contents(model) == contents(tiny(seed=1))
 
 
 def _fine_tune(path):

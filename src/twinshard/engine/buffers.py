@@ -6,6 +6,7 @@ import torch
 
 from twinshard._torch import num_references
 from twinshard.engine.units import Form
+from twinshard.plan.operations import Resource
 from twinshard.transport.messages import Message
 from twinshard.transport.transport import Transport
 
@@ -37,11 +38,13 @@ class Lease:
         """Which member an alias starts in."""
         return bisect_right(self._offsets_bytes, alias.storage_offset() * alias.itemsize) - 1
 
-    def message(self, transport: Transport, *, by_host: bool, fp8: bool = False) -> Message:
+    def message(self, transport: Transport, buffer: Resource, *, by_host: bool, fp8: bool = False) -> Message:
         if self._message is None or self._message_key != (transport.generation, by_host):
             form = self.form
             lossy = [fp8 and len(member.shape) > 1 and member.dtype.is_floating_point for member in form.members]
-            self._message = transport.message(form.layout, form.dtypes, self.memory, by_host=by_host, fp8=lossy)
+            self._message = transport.message(
+                form.layout, form.dtypes, self.memory, buffer.lane, by_host=by_host, fp8=lossy
+            )
             self._message_key = (transport.generation, by_host)
         return self._message
 

@@ -140,7 +140,7 @@ class Entry:
         return twin
 
     def __reduce__(self) -> Any:
-        raise TwinshardError("A sharded module cannot be pickled. Use twinshard.save or twinshard.save_pretrained.")
+        raise TwinshardError("A part of a sharded model cannot be pickled. Save its state_dict() instead.")
 
 
 def root_entry(model: nn.Module) -> Entry:

@@ -81,7 +81,7 @@ class Executor:
         lease = self.take(operation.buffer, unit.weights, self._largest_bytes() if is_new else 0)
         keeps_copy = unit.number in self.state.host_local
         by_host = keeps_copy or transport.route.two_level_gathers
-        message = lease.message(transport, by_host=by_host, fp8=self._fp8 and unit.kind == "block")
+        message = lease.message(transport, operation.buffer, by_host=by_host, fp8=self._fp8 and unit.kind == "block")
         if keeps_copy and unit.number not in self.host_copies:
             self.host_copies[unit.number] = transport.allocate(message.stage[0].nbytes)
         shards = [member.shard for member in unit.members] if operation.kind == "gather" else None

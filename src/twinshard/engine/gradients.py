@@ -215,11 +215,19 @@ class Gradients:
     def _reduce(self, buffer: Resource, lease: Lease, sums: Sums, used: list[bool], *, average: bool = False) -> None:
         form, transport = lease.form, self._transport
         dtype = sum_dtype(form.dtypes[0])
-        total, then = sums.receive(form, transport.scratch, self.divisor)
+        total, then = sums.receive(form, partial(transport.scratch, lane=buffer.lane), self.divisor)
         # fp16 would overflow in a host's partial sum, and wider gradients would lose bits.
         narrow = self._options.reduce_dtype == torch.bfloat16 and dtype == torch.float32
-        message = lease.message(transport, by_host=True)
-        start = partial(transport.reduce, form.name, message, total, torch.bfloat16 if narrow else dtype, then)
+        message = lease.message(transport, buffer, by_host=True)
+        start = partial(
+            transport.reduce,
+            form.name,
+            message,
+            total,
+            buffer.lane,
+            partial_dtype=torch.bfloat16 if narrow else dtype,
+            then=then,
+        )
         self._executor.run(Reduce(form.unit.number, buffer), start)
         sums.note(used)
         if transport.num_replicas > 1:

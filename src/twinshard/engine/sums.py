@@ -37,12 +37,12 @@ class Sums:
 
     def receive(
         self, form: Form, scratch: Callable[[str, int], torch.Tensor], divisor: float
-    ) -> tuple[torch.Tensor, Callable[[], object]]:
+    ) -> tuple[torch.Tensor, Callable[[], object] | None]:
         """Where the next reduction should land, and what the communication stream should then do with it."""
         empty, self._empty = self._empty, False
         if empty and not self._staged:
             assert self.undivided is not None
-            return self.undivided, lambda: None
+            return self.undivided, None
         dtype = sum_dtype(form.dtypes[0])
         total = scratch("total", _numel(form) * dtype.itemsize).view(dtype)
         if empty:

@@ -35,11 +35,19 @@ class Member:
         # Every rank holds a scalar whole, so it travels as a vector with one equal entry for each rank.
         self.chunk_numel = -(-self.shape[0] // options.mesh.shape[-1]) * self.shape[1:].numel() if self.shape else 1
         self.shard = self.parameter._local_tensor
+        self._wrapper = self.parameter.untyped_storage()
         self._revision = -1
 
     def look_for_changes(self) -> bool:
         """Whether the shard may have been written since the last look."""
-        shard = self.shard = self.parameter._local_tensor
+        shard, wrapper = self.parameter._local_tensor, self.parameter.untyped_storage()
+        # Assigning `.data` swaps a DTensor's empty wrapper storage, and drops the values.
+        if shard is self.shard and wrapper is not self._wrapper:
+            self._wrapper = wrapper
+            raise TwinshardError(
+                f"`.data = ...` was assigned to {self.name}, which has no effect on a DTensor. Use `.data.copy_(...)`."
+            )
+        self.shard, self._wrapper = shard, wrapper
         # The revision lives on the shard, because another model that shares it may have sealed it again.
         revision = getattr(shard, "_twinshard_revision", None)
         if revision is None or not is_sealed(shard):

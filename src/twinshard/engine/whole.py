@@ -77,7 +77,7 @@ def whole_weights(root: Entry) -> Iterator[None]:
     # Without entries and this flag, the model runs as if unsharded: `generate` need not keep the ranks in step.
     idle = [
         entry
-        for entry in root.below()
+        for entry in dict.fromkeys(root.below())
         if entry is not root and not (whole.to_cast and entry.site and entry.site.has_blocks)
     ]
     flagged = [module for module in root.module.modules() if vars(module).pop("_is_fsdp_managed_module", False)]

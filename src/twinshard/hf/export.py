@@ -229,10 +229,11 @@ class _Folder:
             tokenizer = _load_tokenizer(os.fspath(tokenizer))
         elif tokenizer is None and not has_one and (source := self.description["source"]):
             try:
-                original = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
+                is_trusted = self.model.is_remote_code()  # the user has run this source's code already
+                original = transformers.AutoConfig.from_pretrained(source, trust_remote_code=is_trusted)
                 if original.get_text_config().vocab_size != self.model.config.get_text_config().vocab_size:
                     raise TwinshardError("the vocabulary has changed.")
-                tokenizer = _load_tokenizer(source) if _has_tokenizer(source) else None
+                tokenizer = _load_tokenizer(source, is_trusted) if _has_tokenizer(source) else None
             except Exception as error:  # weights without a tokenizer are better than no weights
                 logger.warning("The tokenizer of %r is left out: %s Pass one to include it.", source, error)
         if tokenizer is not None:
@@ -243,10 +244,10 @@ def _has_tokenizer(name: str) -> bool:
     return any(find_file(name, file) for file in ("tokenizer_config.json", "tokenizer.json", "vocab.json", "vocab.txt"))
 
 
-def _load_tokenizer(name: str) -> Any:
+def _load_tokenizer(name: str, trust_remote_code: bool = False) -> Any:
     if not _has_tokenizer(name):  # from a bare config, transformers would make a tokenizer that knows no words
         raise TwinshardError(f"{name!r} holds no tokenizer.")
-    return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
 
 
 def _with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:

@@ -76,9 +76,11 @@ def from_pretrained(
 
 
 def _find_config(name: str, revision: str | None, trust_remote_code: bool) -> Any:
-    if is_checkpoint(name):
-        raise TwinshardError("it is a checkpoint. Use twinshard.load, or convert it with `twinshard export`.")
+    if not os.path.isdir(name) and (name.startswith((".", "/", "~")) or name.count("/") > 1):
+        raise TwinshardError("there is no such folder. Pass the folder that holds config.json, or a name on the hub.")
     if not find_file(name, "config.json", revision):
+        if is_checkpoint(name):
+            raise TwinshardError("it is a checkpoint. Use twinshard.load, or convert it with `twinshard export`.")
         raise TwinshardError("it has no config.json. For an adapter, load its base model, and add it with PEFT.")
     return transformers.AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=trust_remote_code)
 

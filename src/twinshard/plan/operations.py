@@ -11,6 +11,11 @@ class Resource(NamedTuple):
     number: int = 0
     part: int = 0
 
+    @property
+    def lane(self) -> str:
+        """Transfers in different lanes may overlap. The buffers that take turns have one each."""
+        return f" {self.kind} {self.number}" if self.kind in ("gather", "reduce") else ""
+
     def __str__(self) -> str:
         return f"{self.kind}[{self.number}]" + (f".{self.part}" if self.part else "")
 

@@ -9,7 +9,6 @@ watchdog explains.
 import weakref
 import zlib
 from collections.abc import Callable, Sequence
-from functools import partial
 from itertools import count
 
 import torch
@@ -17,7 +16,7 @@ import torch.distributed as dist
 
 from twinshard.errors import RankMismatchError
 from twinshard.transport.groups import host_group
-from twinshard.transport.streams import Event, ThreadStream
+from twinshard.transport.streams import Event, Job, ThreadStream
 from twinshard.transport.watchdog import Watchdog
 
 _TAG_BASE = 2**30  # above the tags that people choose
@@ -85,7 +84,7 @@ class Voter:
             return lambda: flags
         entry = self.ledger.num_entries
         ballot = bytearray([0, *flags])
-        event = self._stream.submit(partial(_spread, ballot, self._hosts, tag))
+        event = self._stream.submit(_spread(ballot, self._hosts, tag), {id(ballot)})
         self.ledger.last_events["vote"] = event
 
         def result() -> Sequence[bool]:
@@ -96,7 +95,7 @@ class Voter:
         return result
 
 
-def _spread(flags: bytearray, group: dist.ProcessGroup, tag: int) -> None:
+def _spread(flags: bytearray, group: dist.ProcessGroup, tag: int) -> Job:
     """Combine all ranks' ballots in log2(ranks) rounds. Gloo's own all-reduce takes a round for each rank."""
     rank, size, distance = group.rank(), group.size(), 1
     ballot = torch.frombuffer(flags, dtype=torch.uint8)
@@ -106,6 +105,7 @@ def _spread(flags: bytearray, group: dist.ProcessGroup, tag: int) -> None:
             group.recv([received], (rank - distance) % size, tag),
             group.send([ballot], (rank + distance) % size, tag),
         ]
+        yield
         for work in works:
             work.wait()
         ballot |= received

@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from twinshard._torch import all_gather_grouped, reduce_scatter_grouped
 from twinshard.transport.groups import subgroup
+from twinshard.transport.streams import Job
 
 Segments = Sequence[torch.Tensor]
 
@@ -24,8 +25,13 @@ class Link:
     def _connect(self, group: dist.ProcessGroup, members: Sequence[int]) -> None:
         self._group = subgroup(group, members)
 
-    def all_gather(self, segments: Segments, tag: int) -> None:
+    def allocate(self, size_bytes: int) -> torch.Tensor | None:
+        """Memory for segments, if the link needs a special kind."""
+        return None
+
+    def all_gather(self, segments: Segments, tag: int) -> Job:
         """Fill in the other members' rows. The segments share one dtype."""
+        yield
         if self.size > 1:
             wholes = [segment.view(-1) for segment in segments]
             all_gather_grouped(self._group, wholes, [segment[self.place] for segment in segments])
@@ -34,8 +40,9 @@ class Link:
         """The scratch that `reduce_scatter` needs. It `widens` if its sums have a wider dtype than its segments."""
         return self.size * max(row_numels) * widens
 
-    def reduce_scatter(self, segments: Segments, sums: Segments, inbox: torch.Tensor, tag: int) -> None:
+    def reduce_scatter(self, segments: Segments, sums: Segments, inbox: torch.Tensor, tag: int) -> Job:
         """Sum this member's row of every member's segments, in the dtype of `sums`."""
+        yield
         if segments[0].dtype == sums[0].dtype:
             reduce_scatter_grouped(self._group, sums, [segment.view(-1) for segment in segments])
             return
@@ -56,18 +63,18 @@ class PairedLink(Link):
         self._group, self._members = group, members
         self._others = [(self.place + distance) % self.size for distance in range(1, self.size)]
 
-    def all_gather(self, segments: Segments, tag: int) -> None:
-        rows = [segment.unbind() for segment in segments]
+    def all_gather(self, segments: Segments, tag: int) -> Job:
         # Gloo sends only once the receiver has said that it is ready, and that word queues behind bulk data.
-        works = [self._receive(row[other], other, tag) for row in rows for other in self._others]
-        works += [self._send(row[self.place], other, tag) for row in rows for other in self._others]
+        works = [self._receive(row[other], other, tag) for row in segments for other in self._others]
+        works += [self._send(row[self.place], other, tag) for row in segments for other in self._others]
+        yield
         for work in works:
             work.wait()
 
     def inbox_numel(self, row_numels: Sequence[int], widens: bool) -> int:
         return max(self.size - 2 + widens, 0) * sum(row_numels)
 
-    def reduce_scatter(self, segments: Segments, sums: Segments, inbox: torch.Tensor, tag: int) -> None:
+    def reduce_scatter(self, segments: Segments, sums: Segments, inbox: torch.Tensor, tag: int) -> Job:
         arrivals, used = [], 0
         for segment, total in zip(segments, sums, strict=True):
             # The first row to arrive lands in the sum itself, if the dtypes allow.
@@ -78,14 +85,11 @@ class PairedLink(Link):
                 [(row, self._receive(row, other, tag)) for row, other in zip(targets, self._others, strict=True)]
             )
         sends = [self._send(segment[other], other, tag) for segment in segments for other in self._others]
+        yield
         for segment, total, arrival in zip(segments, sums, arrivals, strict=True):
             for _, work in arrival:
                 work.wait()
-            first, *rest = [row for row, _ in arrival] + [segment[self.place]]
-            if first is not total:
-                total.copy_(first)
-            for row in rest:
-                total.add_(row)
+            add_rows([*(row for row, _ in arrival), segment[self.place]], total)
         for work in sends:
             work.wait()
 
@@ -96,5 +100,12 @@ class PairedLink(Link):
         return self._group.recv([row], self._members[other], tag)
 
 
-def link_type(group: dist.ProcessGroup, device: torch.device) -> type[Link]:
-    return PairedLink if f"{device.type}:gloo" in dist.get_backend_config(group) and device.type == "cpu" else Link
+def add_rows(rows: Segments, total: torch.Tensor) -> None:
+    """Sum in the dtype of `total`, which may be the first row."""
+    first, *rest = rows
+    if rest and first.dtype == total.dtype:
+        torch.add(first, rest.pop(0), out=total)
+    else:
+        total.copy_(first)
+    for row in rest:
+        total.add_(row)

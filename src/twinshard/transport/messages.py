@@ -28,7 +28,7 @@ class Message:
         self, layout: Layout, dtypes: Sequence[torch.dtype], memory: torch.Tensor, stage: torch.Tensor, grid: Grid
     ):
         num_hosts, ranks_per_host, host, local_rank = self.grid = grid
-        self.layout = layout
+        self.layout, self.memory = layout, memory
         # Ranks of equal local rank are adjacent, so that each level of a route exchanges one contiguous segment.
         self.stage = stage[: num_hosts * ranks_per_host * layout.pack_bytes].view(
             ranks_per_host, num_hosts, layout.pack_bytes
@@ -53,7 +53,20 @@ class Message:
                 self.direct.append(chunks.flatten(0, 1))
             self.own.append(chunks[host, local_rank].view(dtype))
         self.between_hosts = [*self.direct, self.stage[local_rank]] if layout.pack_bytes else self.direct
+        # Where each of those segments starts among one rank's chunks, in elements.
+        self.starts = [
+            slot.shard_offset_bytes // dtypes[0].itemsize
+            for slot in layout.slots
+            if slot.chunk_bytes and not slot.packed
+        ] + [0] * bool(layout.pack_bytes)
         self._shaped: list[torch.Tensor] | None = None
+        self._typed: list[torch.Tensor] | None = None
+
+    def typed_segments(self) -> list[torch.Tensor]:
+        """`between_hosts` as numbers, for gradients, which share one dtype."""
+        if self._typed is None:
+            self._typed = [segment.view(self.own[0].dtype) for segment in self.between_hosts]
+        return self._typed
 
     def fill(self, shards: Sequence[torch.Tensor]) -> None:
         """Cast this rank's shards into place."""
@@ -96,6 +109,7 @@ class Fp8Message(Message):
         self.stage = stage[: num_hosts * ranks_per_host * wire.pack_bytes].view(
             ranks_per_host, num_hosts, wire.pack_bytes
         )
+        self.memory = memory
         self.direct, self.between_hosts = [], [self.stage[local_rank]]
         self._parts = [
             (

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Hashable
 from itertools import pairwise
 
-from twinshard.transport.streams import Moment, Stream
+from twinshard.transport.streams import Job, Moment, Stream
 
 
 class Stopwatch:
@@ -19,6 +19,13 @@ class Stopwatch:
         self._switches.append((label, self._stream.now()))
         before, self.label = self.label, label
         return before
+
+    def timed(self, label: Hashable, job: Job) -> Job:
+        """A job's messages may be posted early, so its time starts when the job before it has ended."""
+        yield next(job, None)
+        start = self._stream.now()
+        yield from job
+        self.transfers.append((label, start, self._stream.now()))
 
     def compute_seconds(self) -> dict[Hashable, float]:
         totals: dict[Hashable, float] = defaultdict(float)

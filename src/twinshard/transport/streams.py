@@ -5,12 +5,14 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, Protocol
 
 import torch
 
-Job = Callable[[], object]
+Job = Iterator[None]  # it pauses once it has posted messages, before it waits for them
+Memory = set[int] | None  # the addresses of all that a job touches before its last pause, if they are known
 Moment = Any  # a point in one stream's time, as `Stream.now` returns it
 
 
@@ -26,7 +28,7 @@ class Stream(Protocol):
     def wait_seconds(self) -> float:
         """How long the compute stream has stood still in `wait`."""
 
-    def submit(self, job: Job) -> Event: ...
+    def submit(self, job: Job, memory: Memory = None) -> Event: ...
 
     def follow_compute(self) -> None:
         """Hold later jobs back until the compute issued so far has ended."""
@@ -48,7 +50,8 @@ class Stream(Protocol):
 
 
 class ThreadEvent:
-    def __init__(self) -> None:
+    def __init__(self, memory: Memory) -> None:
+        self.memory = memory
         self.running = threading.Lock()
         self.running.acquire()
         self.ended = False
@@ -59,19 +62,32 @@ class ThreadEvent:
 
 
 class ThreadStream:
-    """The host is the compute stream here, so all compute has ended by the time it is followed."""
+    """The host is the compute stream here, so all compute has ended by the time it is followed.
+
+    A thread that shares its core with compute wakes milliseconds late, and the link would stand idle meanwhile.
+    So the host itself posts a job's messages, unless an unfinished job shares memory with it.
+    """
 
     def __init__(self, check: Callable[[BaseException | None], None]) -> None:
         """`check` is given a job's error, or None from time to time during a long wait. It raises to end the wait."""
         self.wait_seconds = 0.0
         self._check = check
+        self._unfinished: deque[ThreadEvent] = deque()
         self._jobs: queue.SimpleQueue[tuple[Job, ThreadEvent] | None] = queue.SimpleQueue()
         thread = threading.Thread(target=_serve, args=(self._jobs,), name="twinshard stream", daemon=True)
         thread.start()
-        weakref.finalize(self, stop_thread, thread, lambda jobs=self._jobs: jobs.put(None))
+        weakref.finalize(self, stop_thread, thread, partial(self._jobs.put, None))
 
-    def submit(self, job: Job) -> ThreadEvent:
-        event = ThreadEvent()
+    def submit(self, job: Job, memory: Memory = None) -> ThreadEvent:
+        while self._unfinished and self._unfinished[0].ended:
+            self._unfinished.popleft()
+        if memory is not None and all(other.memory and memory.isdisjoint(other.memory) for other in self._unfinished):
+            try:
+                with torch.inference_mode():
+                    next(job, None)
+            except RuntimeError as error:
+                self._check(error)
+        self._unfinished.append(event := ThreadEvent(memory))
         self._jobs.put((job, event))
         return event
 
@@ -107,12 +123,17 @@ def _serve(jobs: "queue.SimpleQueue[tuple[Job, ThreadEvent] | None]") -> None:
         job, event = entry
         try:
             if error is None:  # a wait for a later job stands for all earlier ones, so they all fail
-                job()
+                finish(job)
         except BaseException as failure:
             error = failure.with_traceback(None)
         del job, entry  # they hold buffers
         event.error, event.ended = error, True
         event.running.release()
+
+
+def finish(job: Job) -> None:
+    for _ in job:
+        pass
 
 
 def stop_thread(thread: threading.Thread, signal: Callable[[], object]) -> None:
@@ -137,9 +158,9 @@ class CudaStream:
         self._count_ended_waits()
         return self._wait_seconds
 
-    def submit(self, job: Job) -> Event:
+    def submit(self, job: Job, memory: Memory = None) -> Event:
         with torch.cuda.stream(self._stream), torch.inference_mode():
-            job()
+            finish(job)
         return self._stream.record_event()
 
     def follow_compute(self) -> None:

@@ -9,14 +9,15 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from twinshard._torch import foreach_copy_, profiler_range, registered_memory
-from twinshard.errors import TwinshardError
 from twinshard.plan.layout import Layout
 from twinshard.plan.routes import RouteName, choose_route, count_ranks_per_host
-from twinshard.transport import groups, links, streams
+from twinshard.transport import groups, streams
 from twinshard.transport.ledger import Voter
+from twinshard.transport.links import Link, PairedLink
 from twinshard.transport.messages import Fp8Message, Grid, Message, fp8_wire
+from twinshard.transport.shared import SharedLink, can_share
 from twinshard.transport.stopwatch import Stopwatch
-from twinshard.transport.streams import Event, Job
+from twinshard.transport.streams import Event, Job, Memory
 
 
 class Transport:
@@ -37,16 +38,16 @@ class Transport:
         rank, size = group.rank(), group.size()
         if ranks_per_host is None:
             ranks_per_host = count_ranks_per_host(_hosts_of(group))
-        if size % ranks_per_host:
-            raise TwinshardError(f"ranks_per_host={ranks_per_host} does not divide {size} ranks. Pass one that does.")
         self._on_one_host = ranks_per_host == size
-        link = links.link_type(group, self.device)
-        self.route = choose_route(route, size, ranks_per_host, paired=link is links.PairedLink)
+        link = link_type(group, self.device)
+        self.route = choose_route(route, size, ranks_per_host, paired=link is not Link)
         width = self.route.ranks_per_host
+        self._has_lanes = link is not Link and width == 1
         self._flat_grid, self._grid = Grid(size, 1, rank, 0), Grid(size // width, width, *divmod(rank, width))
-        self._all = link(group, range(size))
+        shares = link is PairedLink and self._on_one_host and size > 1 and can_share(group)
+        self._all = (SharedLink if shares else link)(group, range(size))
         self._within_host = link(group, range(rank - rank % width, rank - rank % width + width)) if width > 1 else None
-        self._between_hosts = link(group, range(rank % width, size, width))
+        self._between_hosts = link(group, range(rank % width, size, width)) if width > 1 else self._all
         self.num_replicas = mesh.size(0) if mesh.ndim == 2 else 1
         if self.num_replicas > 1:
             self._replica_voter = Voter(mesh.get_group(0))
@@ -60,13 +61,18 @@ class Transport:
         """Static memory for transfers. Registered with NCCL, it is sent from in place."""
         with torch.inference_mode(False):
             memory = registered_memory(self._group, size_bytes, self.device) if self._register else None
+            memory = self._all.allocate(size_bytes) if memory is None else memory
             if memory is None:
                 memory = torch.empty(size_bytes, dtype=torch.uint8, device=self.device)
         self.stream.share(memory)
         return memory
 
-    def scratch(self, name: str, size_bytes: int) -> torch.Tensor:
-        """Memory that only jobs touch, so that one of each name serves all units. It grows during the first step."""
+    def scratch(self, name: str, size_bytes: int, lane: str = "") -> torch.Tensor:
+        """Memory that only jobs touch, so that one of each name serves all units. It grows during the first step.
+
+        Where jobs overlap, those in different lanes get different memory.
+        """
+        name += lane if self._has_lanes else ""
         if name not in self._scratch or self._scratch[name].nbytes < size_bytes:
             self._scratch[name] = self.allocate(size_bytes)
             self.generation += 1
@@ -81,51 +87,60 @@ class Transport:
         layout: Layout,
         dtypes: Sequence[torch.dtype],
         memory: torch.Tensor,
+        lane: str,
         *,
         by_host: bool,
         fp8: Sequence[bool] = (),
     ) -> Message:
         """Prepare transfers of `memory`, in two levels if `by_host`. It is good until `generation` changes."""
         grid, size = self._grid if by_host else self._flat_grid, self.route.num_ranks
+        wire = fp8_wire(layout, dtypes, fp8, size) if any(fp8) else layout
         with torch.inference_mode(False):
+            stage = self.scratch("stage", size * wire.pack_bytes, lane)
             if any(fp8):
-                stage = self.scratch("stage", size * fp8_wire(layout, dtypes, fp8, size).pack_bytes)
                 return Fp8Message(layout, dtypes, memory, stage, grid, fp8)
-            return Message(layout, dtypes, memory, self.scratch("stage", size * layout.pack_bytes), grid)
+            return Message(layout, dtypes, memory, stage, grid)
 
     def gather(
         self, name: str, message: Message, shards: Sequence[torch.Tensor] | None, copy: torch.Tensor | None
     ) -> Event:
         """Gather `shards`, and keep in `copy` what crossed between hosts. Without shards, gather from `copy`."""
-        across = self._between_hosts if message.grid.ranks_per_host > 1 else self._all
+        within = self._within_host if message.grid.ranks_per_host > 1 else None
 
-        def job(tag: int) -> None:
-            crossed = message.stage[message.grid.local_rank].view(-1)
+        def job(tag: int) -> Job:
             if shards is not None:
                 message.fill(shards)
-                across.all_gather(message.between_hosts, tag)
-                if copy is not None:
-                    copy.copy_(crossed)
-            elif copy is not None:
-                crossed.copy_(copy)
-            if self._within_host and message.grid.ranks_per_host > 1:
-                self._within_host.all_gather([message.stage.flatten(1)], tag)
+                yield from (self._between_hosts if within else self._all).all_gather(message.between_hosts, tag)
+            if copy is not None:
+                crossed = message.stage[message.grid.local_rank].view(-1)
+                target, source = (crossed, copy) if shards is None else (copy, crossed)
+                target.copy_(source)
+            if within:
+                yield from within.all_gather([message.stage.flatten(1)], tag)
             message.unpack()
 
         self._count(message, message.layout.shard_bytes * (shards is not None))
-        return self._submit("gather" if shards is not None else "regather", name, job)
+        return self._submit("gather" if shards is not None else "regather", name, job, _addresses(message, copy))
 
-    def reduce(self, name: str, message: Message, total: torch.Tensor, partial_dtype: torch.dtype, then: Job) -> Event:
+    def reduce(
+        self,
+        name: str,
+        message: Message,
+        total: torch.Tensor,
+        lane: str,
+        *,
+        partial_dtype: torch.dtype,
+        then: Callable[[], object] | None,
+    ) -> Event:
         """Sum this rank's chunks over all ranks into `total`, in its dtype, and run `then` on the stream.
 
         With two levels, the hosts' partial sums travel in `partial_dtype`.
         """
-        layout, dtype, within = message.layout, message.own[0].dtype, self._within_host
-        segments = [segment.view(dtype) for segment in message.between_hosts]
-        starts = [
-            slot.shard_offset_bytes // dtype.itemsize for slot in layout.slots if slot.chunk_bytes and not slot.packed
+        dtype, within = message.own[0].dtype, self._within_host
+        segments = message.typed_segments()
+        sums = [
+            total[start : start + segment.shape[1]] for start, segment in zip(message.starts, segments, strict=True)
         ]
-        sums = [total[start : start + segment.shape[1]] for start, segment in zip([*starts, 0], segments, strict=False)]
         inbox_bytes = 0
         if within:
             rows = message.stage.flatten(1).view(dtype)
@@ -137,28 +152,29 @@ class Transport:
             inbox_bytes = within.inbox_numel([rows.shape[1]], dtype != total.dtype) * dtype.itemsize
         sent_dtype = segments[0].dtype
         numel = self._between_hosts.inbox_numel([part.numel() for part in sums], sent_dtype != total.dtype)
-        inbox = self.scratch("inbox", max(inbox_bytes, numel * sent_dtype.itemsize))
+        inbox = self.scratch("inbox", max(inbox_bytes, numel * sent_dtype.itemsize), lane)
 
-        def job(tag: int) -> None:
+        def job(tag: int) -> Job:
             message.pack()
             if within:
-                within.reduce_scatter([rows], [partial], inbox[:inbox_bytes].view(dtype), tag)
+                yield from within.reduce_scatter([rows], [partial], inbox[:inbox_bytes].view(dtype), tag)
                 if crossing is not partial:
                     crossing.copy_(partial)
-            self._between_hosts.reduce_scatter(
-                segments, sums, inbox[: numel * sent_dtype.itemsize].view(sent_dtype), tag
-            )
-            then()
+            rest = inbox[: numel * sent_dtype.itemsize].view(sent_dtype) if numel else inbox
+            yield from self._between_hosts.reduce_scatter(segments, sums, rest, tag)
+            if then is not None:
+                then()
 
-        self._count(message, layout.shard_bytes // dtype.itemsize * sent_dtype.itemsize)
-        return self._submit("reduce", name, job)
+        self._count(message, message.layout.shard_bytes // dtype.itemsize * sent_dtype.itemsize)
+        return self._submit("reduce", name, job, _addresses(message, total, inbox))
 
     def average(self, name: str, tensors: Sequence[torch.Tensor], dtype: torch.dtype) -> Event:
         """Average gradient shards over the replicas, in one message of `dtype`."""
         sizes = [tensor.numel() for tensor in tensors]
         flat = self.scratch("average", sum(sizes) * dtype.itemsize).view(dtype)
 
-        def job(tag: int) -> None:
+        def job(tag: int) -> Job:
+            yield
             parts = [part.view(tensor.shape) for part, tensor in zip(flat.split(sizes), tensors, strict=True)]
             foreach_copy_(parts, tensors)
             self._replicas.all_reduce(flat)
@@ -193,19 +209,22 @@ class Transport:
         self.wire_bytes += crossing + (ranks_per_host - 1) * num_hosts * message.layout.shard_bytes
         self.inter_host_bytes += 0 if self._on_one_host else crossing
 
-    def _submit(self, verb: str, name: str, job: Callable[[int], None]) -> Event:
-        ledger, stream, stopwatch = self._voter.ledger, self.stream, self.stopwatch
-        tag = ledger.record(f"{verb} {name} of {self._model}")
-
-        def timed_job() -> None:
-            start = stopwatch and stream.now()
-            job(tag)
-            if stopwatch:
-                stopwatch.transfers.append(((verb, name), start, stream.now()))
-
+    def _submit(self, verb: str, name: str, job: Callable[[int], Job], memory: Memory = None) -> Event:
+        ledger = self._voter.ledger
+        steps = job(ledger.record(f"{verb} {name} of {self._model}"))
+        if self.stopwatch:
+            steps = self.stopwatch.timed((verb, name), steps)
         with profiler_range(verb, name):
-            event = ledger.last_events["transfer"] = stream.submit(timed_job)
+            event = ledger.last_events["transfer"] = self.stream.submit(steps, memory)
         return event
+
+
+def link_type(group: dist.ProcessGroup, device: torch.device) -> type[Link]:
+    return PairedLink if device.type == "cpu" and "cpu:gloo" in dist.get_backend_config(group) else Link
+
+
+def _addresses(message: Message, *others: torch.Tensor | None) -> Memory:
+    return {tensor.data_ptr() for tensor in (message.memory, message.stage, *others) if tensor is not None} - {0}
 
 
 def _hosts_of(group: dist.ProcessGroup) -> list[object]:

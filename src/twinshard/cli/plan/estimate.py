@@ -1,0 +1,48 @@
+"""Turns a model's profile and a description of the hardware into the workload that a real run would measure."""
+
+from dataclasses import replace
+
+from twinshard.cli.plan.dry_run import Profile
+from twinshard.cli.plan.hardware import Effort, Hardware
+from twinshard.cli.plan.traffic import Sharding, Traffic
+from twinshard.plan.workload import Workload
+
+# Passes over a shard's bytes at the end of a step: 2 to divide, 3 to clip, and 7 for fused AdamW.
+_OPTIMIZER_PASSES = 12
+_OPTIMIZER_KERNELS = 3  # for each parameter
+
+
+def estimate(profile: Profile, hardware: Hardware, sharding: Sharding, *, num_micro_batches: int = 1) -> Workload:
+    """For a loop like that of `twinshard train`: fp32 shards, `no_sync()`, clipping and fused AdamW."""
+    traffic = Traffic(hardware, sharding, profile.batch.dtype, accumulates=num_micro_batches > 1)
+    units = [traffic.cost(unit) for unit in profile.units]
+    for number, block in enumerate(profile.blocks, len(units) - len(profile.blocks)):
+        units[number] = replace(
+            units[number],
+            forward_seconds=hardware.seconds(block.forward),
+            backward_seconds=hardware.seconds(block.backward),
+            replay_seconds=hardware.seconds(block.replay),
+            cheap_replay_seconds=hardware.seconds(block.cheap_replay),
+            **block.sizes,  # type: ignore[arg-type]
+        )
+    shard_bytes = sum(unit.gradient_shard_bytes for unit in units)
+    num_kernels = _OPTIMIZER_KERNELS * sum(len(unit.shapes) for unit in profile.units)
+    return Workload(
+        units=tuple(units),
+        fixed_bytes={
+            "shards": shard_bytes,
+            "optimizer state": 2 * shard_bytes,
+            "transfer scratch": traffic.scratch.total(),
+            "other": profile.buffer_bytes,
+        },
+        head_forward_seconds=hardware.seconds(profile.outside.forward),
+        head_backward_seconds=hardware.seconds(profile.outside.backward),
+        head_activation_bytes=profile.outside.sizes["activation_bytes"],
+        head_transient_bytes=profile.outside.sizes["transient_bytes"],
+        lingering_bytes=profile.tied_bytes,
+        optimizer_seconds=hardware.seconds(Effort(0, _OPTIMIZER_PASSES * shard_bytes, num_kernels)),
+        num_micro_batches=num_micro_batches,
+        uses_no_sync=num_micro_batches > 1,
+        ranks_per_host=traffic.route.ranks_per_host,
+        interference=hardware.interference,
+    )

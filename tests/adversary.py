@@ -1,0 +1,94 @@
+"""A communication stream that does its worst within its waits, because Gloo alone would hide a missing one.
+
+On a CPU, each job runs either at once or only when compute waits for it. On a GPU, either stream is put to sleep
+before each job. On both, memory that a transfer is free to overwrite is filled with NaN as early as allowed.
+"""
+
+import random
+from collections import deque
+from contextlib import contextmanager
+from unittest import mock
+
+import torch
+
+from twinshard.engine import buffers, executor
+from twinshard.transport import streams
+
+NAN_BYTE = 0xFF  # repeated, it is a NaN in every floating-point format
+
+
+def as_job(function, *args):
+    yield function(*args)
+
+
+class LateEvent:
+    def __init__(self, job):
+        self.job = job
+
+    def query(self):
+        return True  # a job that is held back on purpose is no stall
+
+
+class AdversarialThread(streams.ThreadStream):
+    """All ranks draw the same lots, since a job that runs at once blocks until its peers run theirs."""
+
+    def __init__(self, check, seed):
+        super().__init__(check)
+        self.lots, self.held_back = random.Random(seed), deque()
+
+    def submit(self, job, memory=None):
+        self.held_back.append(event := LateEvent(job))
+        if self.lots.random() < 0.2:
+            self.wait(event)
+        return event
+
+    def wait(self, event):
+        while event in self.held_back:
+            super().wait(super().submit(self.held_back.popleft().job))
+
+
+class AdversarialCuda(streams.CudaStream):
+    def __init__(self, device, seed):
+        super().__init__(device)
+        self.lots = random.Random(seed)
+
+    def submit(self, job, memory=None):
+        if self.lots.random() < 0.5:
+            super().submit(as_job(torch.cuda._sleep, 2_000_000))
+            return super().submit(job)
+        event = super().submit(job)
+        torch.cuda._sleep(2_000_000)
+        return event
+
+
+@contextmanager
+def adversarial_streams(seed=0):
+    take = buffers.Buffer.take
+
+    def new_stream(device, check):
+        return AdversarialCuda(device, seed) if device.type == "cuda" else AdversarialThread(check, seed)
+
+    def poisoned_take(self, form):
+        lease = take(self, form)
+        if form.part is None and lease.memory.is_cuda:
+            self._transport.stream.submit(as_job(lease.memory.fill_, NAN_BYTE))
+        else:
+            lease.memory.data.fill_(NAN_BYTE)
+        return lease
+
+    with mock.patch.object(streams, "new_stream", new_stream), mock.patch.object(buffers.Buffer, "take", poisoned_take):
+        yield
+
+
+@contextmanager
+def recorded_operations():
+    """Yield the list of the operations that any executor issues."""
+    issued, run = [], executor.Executor.run
+
+    def recording(self, *args):
+        operations = run(self, *args)
+        issued.extend(operations)
+        return operations
+
+    with mock.patch.object(executor.Executor, "run", recording):
+        yield issued
