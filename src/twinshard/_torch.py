@@ -24,6 +24,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 foreach_add_ = torch._foreach_add_
 foreach_div_ = torch._foreach_div_
 has_storage = torch._C._has_storage
+_NUM_PASSING_REFERENCES = 2 if torch.__version__ < "2.12" else 1  # Python's, and in torch 2.11 autograd's
 
 
 def foreach_copy_(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
@@ -38,7 +39,7 @@ def num_references(storage: torch.UntypedStorage) -> int:
 def is_only_reference(gradient: torch.Tensor) -> bool:
     """Whether a gradient that autograd passed to a Python function shares its memory with nothing else."""
     owners = 2 + (gradient._base is not None)  # the tensor, the storage object made here, and a view's base
-    return gradient._use_count() <= 2 and num_references(gradient.untyped_storage()) <= owners
+    return gradient._use_count() <= _NUM_PASSING_REFERENCES and num_references(gradient.untyped_storage()) <= owners
 
 
 def seal(tensor: torch.Tensor) -> None:

@@ -30,6 +30,14 @@ class accumulation_abandoned_halfway(Case):
         return super().backward(model, step)
 
 
+class some_gradients_discarded_halfway(Case):
+    def backward(self, model, step):
+        with no_sync(model):
+            super().backward(model, step)
+        model.blocks[2].up.bias.grad = model.blocks[1].up.weight.grad = None
+        return super().backward(model, step)
+
+
 class clipping(Case):
     def update(self, model, optimizer, step):
         nn.utils.clip_grad_norm_(model.parameters(), 0.05, norm_type=[2, 1, float("inf")][step])

@@ -231,6 +231,20 @@ class parameters_that_share_a_gradient(Case):
         return super().backward(model, step) + super().backward(model, step)
 
 
+class positions_that_share_an_activations_gradient(parameters_that_share_a_gradient):
+    class block(Block):
+        def __init__(self):
+            super().__init__()
+            self.positions = nn.Parameter(torch.randn(2, 6, WIDTH))
+
+        def forward(self, x):
+            return x + self.positions
+
+    def update(self, model, optimizer, step):
+        model.blocks[1].positions.grad.mul_(2)
+        super().update(model, optimizer, step)
+
+
 class checkpoint_around_blocks(Case):
     def body(self, net, x, step):
         for block in net.blocks:

@@ -52,8 +52,8 @@ def test_adapters_train_as_unsharded(variant, order):
 
 def _check_reading_shards():
     for variant in READING:
-        with pytest.raises((RuntimeError, NotImplementedError), match=r"DTensor|sharding strategy"):
-            _with_lora(twinshard.shard(llama(tied=False)), variant)
+        with pytest.raises((RuntimeError, NotImplementedError), match=r"DTensor|sharding strategy|gathered\(\)"):
+            twinshard.shard(_with_lora(twinshard.shard(llama(tied=False)), variant))
 
 
 def test_adapters_that_read_weights_do_not_take_shards_for_them():

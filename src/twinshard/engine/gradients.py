@@ -48,7 +48,7 @@ class _Held:
 
     lease: Lease
     used: list[bool]
-    witness: torch.Tensor | None = None  # a `.grad` of the unit, which shows what the user did between passes
+    witnesses: Sequence[Any] = ()  # each member's `.grad` after the last pass, to show what the user did since
 
 
 class Gradients:
@@ -93,10 +93,16 @@ class Gradients:
         """Start a backward pass. A held gradient goes the way of the `.grad` that it belongs to."""
         changed = None
         for buffer, held in list(self._held.items()):
-            grads: list[Any] = [member.parameter.grad for member in held.lease.form.members]
-            if not any(grad is not None and grad is held.witness and is_sealed(grad._local_tensor) for grad in grads):
+            form = held.lease.form
+            grads: list[Any] = [member.parameter.grad for member in form.members]
+            for index, (grad, witness) in enumerate(zip(grads, held.witnesses, strict=False)):
+                if witness is not None and grad is None:
+                    held.lease.tensors[index].zero_()
+                    held.used[index] = False
+                elif witness is not None and (grad is not witness or not is_sealed(grad._local_tensor)):
+                    changed = form
+            if changed is form or all(grad is None for grad in grads):
                 del self._held[buffer]
-                changed = held.lease.form if any(grad is not None for grad in grads) else changed
         if changed is not None:
             raise TwinshardError(
                 f"The gradients of {changed.name} were changed while no_sync() held part of them back. "
@@ -164,11 +170,10 @@ class Gradients:
         finally:
             self._sums, self._open_sums, self._claims = [], {}, {}
         for held in self._held.values():
-            held.witness = next(
-                (m.parameter.grad for m in held.lease.form.members if m.parameter.grad is not None), None
-            )
-            if held.witness is not None:
-                seal(held.witness._local_tensor)  # type: ignore[attr-defined]
+            held.witnesses = [member.parameter.grad for member in held.lease.form.members]
+            for witness in held.witnesses:
+                if witness is not None:
+                    seal(witness._local_tensor)
 
     def _holds(self, form: Form) -> bool:
         deferred = not self.switches.syncing and form.unit.number in self.deferred

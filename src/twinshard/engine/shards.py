@@ -22,6 +22,8 @@ Binding = tuple[dict[str, Any], str]  # a module's parameter table, and a key in
 
 # The shards that took the place of parameters which something still holds, such as an optimizer that was built early.
 retired: WeakIdKeyDictionary = WeakIdKeyDictionary()
+# For each local shard, the empty storage that its DTensor had. Assigning `.data` swaps that, and drops the values.
+wrappers: WeakIdKeyDictionary = WeakIdKeyDictionary()
 # For a mesh of data-parallel and then tensor-parallel dimensions, its two halves.
 _halves: dict[DeviceMesh, tuple[DeviceMesh, DeviceMesh]] = {}
 
@@ -84,6 +86,11 @@ def check_shardable(name: str, parameter: nn.Parameter, mesh: DeviceMesh) -> Non
             f"{name} is a {type(parameter).__name__} ({parameter.layout}), which cannot be gathered as plain memory. "
             "Shard the model with dense, unquantised parameters."
         )
+    if type(parameter) is nn.Parameter and parameter.numel() and not parameter.is_meta and not parameter.data_ptr():
+        raise TwinshardError(
+            f"{name} has no values, because a shard was assigned to its `.data`. "
+            "Compute it before sharding the model, or inside twinshard.gathered()."
+        )
     if isinstance(parameter, DTensor) and not is_sharded(parameter, mesh):
         ours, theirs = mesh.mesh_dim_names, parameter.device_mesh.mesh_dim_names
         if not ours or not theirs or set(ours) & set(theirs):
@@ -119,7 +126,9 @@ def make_shard(
     place = rows.device if rows.is_meta else "cpu" if options.offload else device
     pinned = options.offload and device.type == "cuda" and not rows.is_meta
     local = torch.empty(rows.shape, dtype=dtype, device=place, pin_memory=pinned).copy_(rows)
-    return nn.Parameter(make_dtensor(local, make_spec(mesh, placements, whole.shape, dtype)), whole.requires_grad)
+    shard: Any = nn.Parameter(make_dtensor(local, make_spec(mesh, placements, whole.shape, dtype)), whole.requires_grad)
+    wrappers[shard._local_tensor] = shard.untyped_storage()
+    return shard
 
 
 def _row_split_factor(parameter: DTensor) -> int:

@@ -12,7 +12,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from twinshard._torch import is_sealed, seal
-from twinshard.engine.shards import Binding, own_part, tensor_parallel_layout
+from twinshard.engine.shards import Binding, own_part, tensor_parallel_layout, wrappers
 from twinshard.errors import TwinshardError
 from twinshard.options import Options
 from twinshard.plan.layout import Layout, lay_out, split_into_parts
@@ -35,19 +35,20 @@ class Member:
         # Every rank holds a scalar whole, so it travels as a vector with one equal entry for each rank.
         self.chunk_numel = -(-self.shape[0] // options.mesh.shape[-1]) * self.shape[1:].numel() if self.shape else 1
         self.shard = self.parameter._local_tensor
-        self._wrapper = self.parameter.untyped_storage()
+        self._wrapper = wrappers.setdefault(self.shard, self.parameter.untyped_storage())
         self._revision = -1
 
     def look_for_changes(self) -> bool:
         """Whether the shard may have been written since the last look."""
         shard, wrapper = self.parameter._local_tensor, self.parameter.untyped_storage()
-        # Assigning `.data` swaps a DTensor's empty wrapper storage, and drops the values.
-        if shard is self.shard and wrapper is not self._wrapper:
-            self._wrapper = wrapper
-            raise TwinshardError(
-                f"`.data = ...` was assigned to {self.name}, which has no effect on a DTensor. Use `.data.copy_(...)`."
-            )
-        self.shard, self._wrapper = shard, wrapper
+        if shard is not self.shard or wrapper is not self._wrapper:
+            is_assigned, self.shard = shard is self.shard, shard
+            self._wrapper = wrappers[shard] = wrapper
+            if is_assigned:
+                raise TwinshardError(
+                    f"`.data = ...` was assigned to {self.name}, which has no effect on a DTensor. "
+                    "Use `.data.copy_(...)`."
+                )
         # The revision lives on the shard, because another model that shares it may have sealed it again.
         revision = getattr(shard, "_twinshard_revision", None)
         if revision is None or not is_sealed(shard):

@@ -1,5 +1,6 @@
 """A use of a unit: its whole weights stand in the modules, tied to the autograd nodes that take their gradients."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -99,8 +100,7 @@ class Use:
                 "ranks. Use create_graph=True only for gradients of inputs, through torch.autograd.grad."
             )
         if self._in_place:
-            pairs = zip(form.members, grads, strict=True)
-            return [None if grad is None else self._as_shard(grad, member) for member, grad in pairs]
+            return self._as_shards(form, grads)
         self._on_gradients(form)
         # Parts are reduced from last to first on every rank, also on one whose graph does not reach the last.
         task, part = graph_task_id(), form.part or 0
@@ -116,10 +116,15 @@ class Use:
         self._gradients.contribute(self, form, grads)
         return [None] * len(grads)
 
-    def _as_shard(self, grad: torch.Tensor, member: Member) -> DTensor:
-        if not (is_only_reference(grad) and grad.is_contiguous()) or self._gradients.divisor != 1:
-            grad = (grad / self._gradients.divisor).contiguous()
-        return make_dtensor(grad, member.parameter._spec)
+    def _as_shards(self, form: Form, grads: Grads) -> Grads:
+        """A gradient is copied only if it shares its memory, as those of the terms of a sum do."""
+        divisor, repeats = self._gradients.divisor, Counter(map(id, grads))
+        shards: list[DTensor | None] = []
+        for member, grad in zip(form.members, grads, strict=True):
+            if grad is not None and (divisor != 1 or repeats[id(grad)] > 1 or not is_only_reference(grad)):
+                grad = grad / divisor
+            shards.append(None if grad is None else make_dtensor(grad.contiguous(), member.parameter._spec))
+        return shards
 
 
 class _Weights(torch.autograd.Function):

@@ -1,6 +1,6 @@
 """Chooses the plan with the shortest predicted step among those that fit a budget.
 
-It first searches over how many blocks get each treatment, and then tries changes to single blocks and pairs.
+It first searches over how many blocks get each treatment, and then tries changes to a few blocks at a time.
 The search is bounded by counts rather than by time, so that every rank reaches the same plan.
 """
 
@@ -18,6 +18,7 @@ from twinshard.plan.sizes import format_bytes
 from twinshard.plan.workload import Workload
 
 _POLISH_BLOCK_VISITS = 40_000  # candidates times blocks
+_MAX_MOVES = 4
 
 
 class _Candidate(NamedTuple):
@@ -73,11 +74,11 @@ class _Search:
 
     def polish(self, best: _Candidate) -> _Candidate:
         remaining = _POLISH_BLOCK_VISITS // max(len(self._blocks), 1) if len(self._blocks) <= 16 else 0
-        while remaining > 0:
-            tried = [self.judge(choices) for choices in islice(self._neighbours(best.choices), remaining)]
-            if not tried or min(tried) >= best:
-                break
-            best, remaining = min(tried), remaining - len(tried)
+        num_moves = 1
+        while remaining > 0 and num_moves <= _MAX_MOVES:
+            tried = [self.judge(choices) for choices in islice(self._neighbours(best.choices, num_moves), remaining)]
+            better, remaining = min(tried, default=best), remaining - len(tried)
+            best, num_moves = (better, 1) if better < best else (best, num_moves + 1)
         return best
 
     def _peak_bytes(self, choices: Sequence[BlockPlan]) -> int:
@@ -114,7 +115,7 @@ class _Search:
 
         return _descend(best_with, (most(size, lambda num_kept: build(num_kept, 0)),))
 
-    def _neighbours(self, choices: tuple[BlockPlan, ...]) -> Iterator[tuple[BlockPlan, ...]]:
+    def _neighbours(self, choices: tuple[BlockPlan, ...], num_moves: int) -> Iterator[tuple[BlockPlan, ...]]:
         weights = ["regather", "resident", *["host-local"] * (self._workload.ranks_per_host > 1)]
         values = {
             "recompute": ["nothing", "cheap", "all"],
@@ -128,12 +129,11 @@ class _Search:
             for value in values[name]
             if value != getattr(choice, name)
         ]
-        for num_moves in (1, 2):
-            for chosen in combinations(moves, num_moves):
-                changed = list(choices)
-                for number, name, value in chosen:
-                    changed[number] = changed[number]._replace(**{name: value})  # type: ignore[arg-type]
-                yield tuple(changed)
+        for chosen in combinations(moves, num_moves):
+            changed = list(choices)
+            for number, name, value in chosen:
+                changed[number] = changed[number]._replace(**{name: value})  # type: ignore[arg-type]
+            yield tuple(changed)
 
 
 def _pick(numbers: Sequence[int], count: int, spread: int) -> set[int]:
