@@ -36,7 +36,7 @@ def num_references(storage: torch.UntypedStorage) -> int:
     return torch._C._storage_Use_Count(storage._cdata)
 
 
-def is_only_reference(gradient: torch.Tensor) -> bool:
+def is_only_reference(gradient: Any) -> bool:
     """Whether a gradient that autograd passed to a Python function shares its memory with nothing else."""
     owners = 2 + (gradient._base is not None)  # the tensor, the storage object made here, and a view's base
     return gradient._use_count() <= _NUM_PASSING_REFERENCES and num_references(gradient.untyped_storage()) <= owners
@@ -100,7 +100,7 @@ pop_saved_tensor_hooks = torch._C._autograd._pop_saved_tensors_default_hooks
 def will_accumulate(node: Any) -> bool | None:
     """Whether this backward adds to a leaf's `.grad`. None if `autograd.grad` wants that gradient returned."""
     try:
-        return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
+        return torch._C._will_engine_execute_node(node)
     except RuntimeError:
         return None
 

@@ -23,7 +23,7 @@ def mark(module: nn.Module, marking: Mark) -> Entry:
     entry = Entry.install(module)
     entry.mark = marking
     if not isinstance(module, ShardedModule):
-        module.__class__ = _sharded_class(type(module))
+        module.__class__ = _sharded_class(cast(Any, type(module)))
     return entry
 
 
@@ -53,7 +53,7 @@ def refuse_stock_fsdp(model: nn.Module) -> None:
 def _sharded_class(original: type) -> type:
     """It keeps the original's names, because transformers writes them into configs and looks up conversions by them."""
     names = {"__module__": original.__module__, "__qualname__": original.__qualname__, "_unsharded_class": original}
-    return type(original)(original.__name__, (ShardedModule, original), names)  # type: ignore[misc]
+    return type(original)(original.__name__, (ShardedModule, original), names)
 
 
 def _hint(self: object, *args: object, **kwargs: object) -> None:
@@ -100,7 +100,7 @@ class ShardedModule(FSDPModule):
 
     def compile(self, *args: Any, **kwargs: Any) -> None:
         """Compile what is inside the entry, so that `fullgraph=True` works."""
-        self._entry.compiled = torch.compile(partial(nn.Module._call_impl, self), *args, **kwargs)
+        self._entry.compiled = torch.compile(partial(nn.Module._call_impl, cast(nn.Module, self)), *args, **kwargs)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         self.reshard()

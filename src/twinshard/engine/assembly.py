@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, cast
 
 from torch import nn
 
@@ -58,7 +58,7 @@ def assemble(root: nn.Module, marks: Mapping[nn.Module, Mark], switches: Switche
             name or type(root).__name__,
             structure.needs[module],
             structure.has_blocks[module],
-            structure.members.get(module.weight) if type(module) is nn.Linear else None,  # type: ignore[arg-type]
+            structure.members.get(cast(nn.Parameter, module.weight)) if type(module) is nn.Linear else None,
         )
         for module, name in structure.names.items()
     }
@@ -82,7 +82,7 @@ def _model_options(root: nn.Module, marks: Mapping[nn.Module, Mark]) -> Options:
     return replace(
         marks[root].options,
         reduce_dtype=options[0].reduce_dtype if len({each.reduce_dtype for each in options}) == 1 else None,
-        ranks_per_host=max(widths) if widths else marks[root].options.ranks_per_host,  # type: ignore[type-var]
+        ranks_per_host=max(widths) if widths else marks[root].options.ranks_per_host,
     )
 
 

@@ -24,7 +24,7 @@ class Lease:
         self._offsets_bytes = [slot.offset_bytes for slot in form.layout.slots]
         with torch.inference_mode(False):
             self.tensors = [
-                memory.new_empty(0, dtype=dtype).set_(self.storage, offset // dtype.itemsize, torch.Size(shape))
+                memory.new_empty(0, dtype=dtype).set_(self.storage, offset // dtype.itemsize, torch.Size(shape), ())
                 for offset, dtype, shape in zip(self._offsets_bytes, form.dtypes, form.shapes(), strict=True)
             ]
         self._num_own_references = num_references(self.storage)

@@ -25,6 +25,7 @@ def initialize(
     device, bindings = groups.device_of(options.mesh), shards.bindings_of(model)
     names = dict((*model.named_parameters(), *model.named_buffers()))
     slots: dict[torch.Tensor, list[tuple[dict[str, Any], str]]] = {tensor: [] for tensor in names.values()}
+    table: dict[str, Any]
     for module in model.modules():
         for table in (module._parameters, module._buffers):
             for key, tensor in table.items():

@@ -28,11 +28,11 @@ def recomputed(
 
     def call(*tensors: torch.Tensor) -> Any:
         if first:
-            return with_compiler(compiler, run, *first.pop(), tape)  # type: ignore[call-arg]
+            return with_compiler(compiler, run, *first.pop(), tape)
         if tape is not None:
             tape.replaying = deque(tape.outputs)
         with _swapped(buffers):
-            return with_compiler(compiler, run, *_snapshot(arguments, {}), tape)  # type: ignore[call-arg]
+            return with_compiler(compiler, run, *_snapshot(arguments, {}), tape)
 
     # The tensors tell the checkpoint which device's random state to keep, and are checked for in-place edits.
     return with_compiler(None, partial(checkpoint, use_reentrant=False), call, *_tensors((args, kwargs)))

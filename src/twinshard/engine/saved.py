@@ -22,7 +22,7 @@ class SavedWeight(NamedTuple):
     member: Member
     version: int
     dtype: torch.dtype
-    geometry: tuple[int, torch.Size, tuple[int, ...]]  # offset in the buffer, shape and strides
+    geometry: tuple[Any, torch.Size, tuple[int, ...]]  # offset in the buffer, shape and strides
     spec: DTensorSpec | None  # under tensor parallelism
 
 

@@ -127,7 +127,7 @@ class Accelerator(accelerate.Accelerator):
     @contextmanager
     def _checkpointing(self, action: Callable[..., Any], hooks: Any) -> Iterator[None]:
         """Hide the models and optimizers from the stock code, and act in the first hook, which learns the folder."""
-        models, optimizers = self._models, self._optimizers
+        models, optimizers = vars(self)["_models"], self._optimizers
 
         def act(*arguments: Any) -> None:
             self._models = models  # for the user's hooks

@@ -110,7 +110,7 @@ class ShardedTrainerMixin(_Base):
             self._export(folder)
         if for_checkpoint and args.save_only_model and args.load_best_model_at_end:
             save(folder, self._checkpointed())
-        idle_ranks().attempt(f"save to {str(folder)!r}", lambda: args.should_save and self._save_companions(folder))
+        idle_ranks().attempt(f"save to {str(folder)!r}", lambda: self._save_companions(folder))
         if args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=args.hub_revision)
 
@@ -129,6 +129,8 @@ class ShardedTrainerMixin(_Base):
             idle_ranks().attempt(f"save to {str(folder)!r}", lambda: self._save(str(folder), unshared))
 
     def _save_companions(self, folder: Path) -> None:
+        if not self.args.should_save:
+            return
         folder.mkdir(parents=True, exist_ok=True)
         if self._processor is not None:
             self._processor.save_pretrained(folder)
@@ -246,5 +248,5 @@ def _trained_part(model: nn.Module, optimized: set[nn.Parameter]) -> nn.Module:
             owner, (*path, key) = part, clean_name(name).split(".")
             for step in path:
                 owner = owner._modules.setdefault(step, nn.Module())  # type: ignore[assignment]
-            (owner._parameters if is_parameter else owner._buffers)[key] = value  # type: ignore[index]
+            (owner._parameters if is_parameter else owner._buffers)[key] = value  # type: ignore[assignment]
     return part

@@ -59,7 +59,8 @@ def split_into_parts(chunks_bytes: Sequence[int], *, pack_below_bytes: float) ->
     a parameter that travels alone in any case, so splitting adds little latency.
     """
     least = max(sum(chunks_bytes) / (MAX_PARTS + 1), 1)
-    ends, start = [], 0
+    ends: list[int] = []
+    start = 0
     for end in range(1, len(chunks_bytes) + 1):
         part = chunks_bytes[start:end]
         if sum(part) >= least and max(part) >= pack_below_bytes and len(ends) < MAX_PARTS:

@@ -74,7 +74,10 @@ class State(NamedTuple):
         """The buffer that holds the unit's current weights. `pool` has (buffer, holder), least recently used first."""
         if unit in self.gathered:
             return Resource("resident", unit)
-        return next((Resource("gather", number) for number, holder in self.pool if holder == unit), None)
+        for number, holder in self.pool:
+            if holder == unit:
+                return Resource("gather", number)
+        return None
 
 
 @lru_cache(maxsize=2**14, typed=True)

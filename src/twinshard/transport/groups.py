@@ -38,7 +38,8 @@ def _rendezvous() -> dict[str, Any]:
     # Torchrun keeps its store across restarts, where the addresses of dead ranks would be found again. Its count
     # of restarts differs between hosts, so rank 0 names this attempt, in answer to each rank's own token.
     shared, rank, size = next(dist.rendezvous("env://"))
-    store, token = dist.PrefixStore("twinshard", shared), secrets.token_hex(8)
+    store: Any = dist.PrefixStore("twinshard", shared)
+    token = secrets.token_hex(8)
     store.set(f"asks/{rank}", token)
     while rank == 0:
         askers = store.multi_get([f"asks/{other}" for other in range(size)])

@@ -47,7 +47,7 @@ class Ledger:
         """Raise if the ranks are known to be out of step, or for the `error` of a transfer."""
         if error is not None and self.failure is None:
             self.failure = (
-                f"Rank {dist.get_rank()} lost a transfer at or before '{self.recent[-1]}': {error}\n"
+                f"Rank {dist.get_rank()} lost a transfer at or before '{self.recent[-1]}': {error!r}\n"
                 "Another rank has probably died or finished early. Look for its error, "
                 "and give every rank the same number of batches."
             )

@@ -1,19 +1,25 @@
 """A link for CPU ranks on one host, which read each other's buffers directly.
 
-Through Gloo's sockets the kernel copies every byte twice, on cores that compute needs. Here Gloo carries only
-two short messages for each exchange, "my rows are at these places" and "I have read yours", with the ledger's tag.
+Through Gloo's sockets the kernel copies every byte twice, on cores that compute needs, and Gloo's thread spins
+while a preempted sender holds its lock. Here an exchange is two short notes through a pipe, "my rows are at these
+places" and "I have read yours". Both carry the ledger's tag, so ranks that disagree read nothing.
 """
 
+import marshal
 import os
 import secrets
+import threading
 import weakref
 from collections.abc import Callable, Sequence
 from itertools import count
+from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from twinshard._torch import foreach_copy_
 from twinshard.transport.groups import collect
 from twinshard.transport.links import PairedLink, Segments, add_rows
 from twinshard.transport.streams import Job
@@ -60,18 +66,56 @@ def can_share(group: dist.ProcessGroup) -> bool:
     return all(answers)
 
 
+class _Peer:
+    """Another rank: the pipes to and from it, and its memory. A pipe closes when its process dies."""
+
+    def __init__(self, process: int, incoming: int, outgoing: int) -> None:
+        self._process = process
+        self._incoming = Connection(incoming, writable=False)
+        self._outgoing = Connection(os.open(f"/proc/{process}/fd/{outgoing}", os.O_WRONLY), readable=False)
+        self._telling = threading.Lock()  # the host and the stream's thread both write
+        self._early: dict[int, Any] = {}
+        self._maps: dict[int, tuple[int, torch.Tensor]] = {}  # by descriptor
+
+    def tell(self, topic: int, news: object = None) -> None:
+        with self._telling:
+            self._outgoing.send_bytes(marshal.dumps((topic, news)))
+
+    def hear(self, topic: int) -> Any:
+        while topic not in self._early:
+            heard, news = marshal.loads(self._incoming.recv_bytes())
+            self._early[heard] = news
+        return self._early.pop(topic)
+
+    def row(self, like: torch.Tensor, number: int, place: _Place, offset: int) -> torch.Tensor:
+        """One row of its segment."""
+        serial, descriptor, size_bytes = place
+        if self._maps.get(descriptor, (None,))[0] != serial:
+            self._maps[descriptor] = (serial, _map(self._process, descriptor, size_bytes))
+        width = like.shape[1]
+        return self._maps[descriptor][1].view(like.dtype).as_strided((width,), (1,), offset + number * width)
+
+
 class SharedLink(PairedLink):
     def _connect(self, group: dist.ProcessGroup, members: Sequence[int]) -> None:
         super()._connect(group, members)
-        self._maps: dict[tuple[int, int], tuple[int, torch.Tensor]] = {}  # by member and descriptor
+        pipes = {other: os.pipe() for other in self._others}
+        offers = collect((os.getpid(), pipes), group)
+        self._peers = {
+            other: _Peer(offers[other][0], pipes[other][0], offers[other][1][self.place][1]) for other in self._others
+        }
+        collect(None, group)
+        for _, writing_end in pipes.values():
+            os.close(writing_end)
 
     def allocate(self, size_bytes: int) -> torch.Tensor | None:
         return _allocate(size_bytes) if size_bytes else None
 
     def all_gather(self, segments: Segments, tag: int) -> Job:
-        def read(number: int, theirs: dict[int, torch.Tensor]) -> None:
-            for other, segment in theirs.items():
-                segments[number][other].copy_(segment[other])
+        def read(places: dict[int, Any]) -> None:
+            for other, peer in self._peers.items():
+                rows = [peer.row(segment, other, *at) for segment, at in zip(segments, places[other], strict=True)]
+                foreach_copy_([segment[other] for segment in segments], rows)
 
         return self._exchange(segments, read, tag)
 
@@ -79,33 +123,20 @@ class SharedLink(PairedLink):
         return 0
 
     def reduce_scatter(self, segments: Segments, sums: Segments, inbox: torch.Tensor, tag: int) -> Job:
-        def read(number: int, theirs: dict[int, torch.Tensor]) -> None:
-            add_rows([segment[self.place] for segment in (*theirs.values(), segments[number])], sums[number])
+        def read(places: dict[int, Any]) -> None:
+            for number, (segment, total) in enumerate(zip(segments, sums, strict=True)):
+                rows = [peer.row(segment, self.place, *places[other][number]) for other, peer in self._peers.items()]
+                add_rows([*rows, segment[self.place]], total)
 
         return self._exchange(segments, read, tag)
 
-    def _exchange(self, segments: Segments, read: Callable[[int, dict[int, torch.Tensor]], None], tag: int) -> Job:
-        ours = torch.tensor(
-            [(os.getpid(), *_places[each.untyped_storage().data_ptr()], each.storage_offset()) for each in segments],
-            device="cpu",
-        )
-        places = {other: torch.empty_like(ours) for other in self._others}
-        arrivals = [self._receive(places[other], other, tag) for other in self._others]
-        ends = [self._receive(ours.new_empty(1), other, tag) for other in self._others]
-        ends += [self._send(ours, other, tag) for other in self._others]
+    def _exchange(self, segments: Segments, read: Callable[[dict[int, Any]], None], tag: int) -> Job:
+        ours = [(_places[each.untyped_storage().data_ptr()], each.storage_offset()) for each in segments]
+        for peer in self._peers.values():
+            peer.tell(tag, ours)
         yield
-        for work in arrivals:
-            work.wait()
-        rows = {other: places[other].tolist() for other in self._others}
-        for number, segment in enumerate(segments):
-            read(number, {other: self._view(other, segment, *rows[other][number]) for other in self._others})
-        ends += [self._send(ours[0, :1], other, tag) for other in self._others]
-        for work in ends:
-            work.wait()
-
-    def _view(
-        self, other: int, like: torch.Tensor, process: int, serial: int, descriptor: int, size_bytes: int, offset: int
-    ) -> torch.Tensor:
-        if self._maps.get((other, descriptor), (None,))[0] != serial:
-            self._maps[other, descriptor] = (serial, _map(process, descriptor, size_bytes))
-        return self._maps[other, descriptor][1].view(like.dtype).as_strided(like.shape, like.stride(), offset)
+        read({other: peer.hear(tag) for other, peer in self._peers.items()})
+        for peer in self._peers.values():
+            peer.tell(-tag)
+        for peer in self._peers.values():
+            peer.hear(-tag)

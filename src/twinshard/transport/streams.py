@@ -85,7 +85,7 @@ class ThreadStream:
             try:
                 with torch.inference_mode():
                     next(job, None)
-            except RuntimeError as error:
+            except (RuntimeError, OSError) as error:
                 self._check(error)
         self._unfinished.append(event := ThreadEvent(memory))
         self._jobs.put((job, event))
