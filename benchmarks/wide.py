@@ -126,6 +126,7 @@ CELLS = {
         "ten times the race's Llama", size=Size(hidden=1536, layers=21), num_warm_up=1, num_steps=3, is_alone=True
     ),
     "1-rank": Cell("Llama", num_ranks=1, num_steps=21),
+    "1-rank-longer": Cell("Llama, 1,024 tokens", size=Size(tokens=1024), num_ranks=1, num_steps=15),
     "3-ranks": Cell("Llama", num_ranks=3, num_steps=5),
     "4-ranks": Cell("Llama", num_ranks=4, num_steps=5),
 }
@@ -186,10 +187,10 @@ def show(rows):
         speeds = [f"{seconds[PEER] / seconds[ours]:.2f}x" for ours in OURS]
         table.append([name, cell.summary, *sizes, *speeds, "equal" if row["agree"] else "DIFFER"])
     print("\n".join(aligned(table)))
-    for row in rows.values():
+    for cell_name, row in rows.items():
         if plain_seconds := row["seconds"].get("unsharded"):
             overheads = (f"{name} {row['seconds'][name] / plain_seconds - 1:+.1%}" for name in (*OURS, PEER))
-            print(f"on one rank, time over the unsharded model: {', '.join(overheads)}")
+            print(f"{cell_name}, time over the unsharded model: {', '.join(overheads)}")
 
 
 def main():

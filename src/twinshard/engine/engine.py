@@ -116,7 +116,7 @@ class Engine:
             self.executor.run(Finish())
             self.executor.end_spill()
             # With gradients, the vote at the start of backward comes soon enough.
-            if not failed and not torch.is_grad_enabled():
+            if not failed and not torch.is_grad_enabled() and not self.transport.is_confirmed:
                 self.transport.vote("end forward")()
             if not self.structure.blocks and (self.options.reshard_after_forward or not torch.is_grad_enabled()):
                 self.free_memory()
@@ -193,7 +193,8 @@ class Engine:
             self.transport.release_scratch()
 
     def _use(self, unit: Unit) -> Use:
-        forms = () if torch.is_inference_mode_enabled() else unit.gradients(self.options.reduce_dtype)
+        forms = unit.gradients(self.options.reduce_dtype, in_parts=not self.in_place)
+        forms = () if torch.is_inference_mode_enabled() else forms
         lease = None if self.in_place else self.executor.weights_of(unit)
         use = Use(unit, lease, forms, self.gradients, self._gradients_arrive)
         if forms:
@@ -238,7 +239,8 @@ class Engine:
             self.observer.block_resumes(None)
             self._ending = _Ending(self)
             call_after_backward(self._ending.callback())
-            self._drop_stale_copies("backward")
+            if not self.in_place:
+                self._drop_stale_copies("backward")
 
     def _end_backward(self, *, failed: bool) -> None:
         self._ending.cancel()

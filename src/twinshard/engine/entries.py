@@ -37,7 +37,7 @@ class Entry:
         """Without a site, the next call builds an engine."""
         self.site = site
         self._opens_units = site is None or site.has_blocks or self.mark is not None
-        self._is_large = site is not None and site.weight is not None and is_large(site.weight.shape)
+        self._is_large = bool(site and site.weight and not site.engine.in_place and is_large(site.weight.shape))
 
     @classmethod
     def of(cls, module: nn.Module) -> "Entry | None":

@@ -168,9 +168,11 @@ def needs_master(parameter: torch.Tensor, options: Options) -> bool:
 def from_first_rank(tensor: torch.Tensor, mesh: DeviceMesh) -> torch.Tensor:
     """The first rank's value of a tensor, on the device. The other ranks' may be on the meta device."""
     local = tensor._local_tensor if isinstance(tensor, DTensor) else tensor.detach()
-    value = torch.empty(local.shape, dtype=local.dtype, device=groups.device_of(mesh))
-    if not local.is_meta:
-        value.copy_(local)
+    device = groups.device_of(mesh)
+    if local.is_meta or any(mesh.get_coordinate() or ()):
+        value = torch.empty(local.shape, dtype=local.dtype, device=device)
+    else:
+        value = local.to(device).resolve_conj().contiguous()
     groups.broadcast_(value, mesh)
     return value
 

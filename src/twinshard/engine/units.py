@@ -102,7 +102,7 @@ class Unit:
     def trained(self) -> tuple[Member, ...]:
         return tuple([member for member in self.members if member.parameter.requires_grad])
 
-    def gradients(self, reduce_dtype: torch.dtype | None) -> tuple[Form, ...]:
+    def gradients(self, reduce_dtype: torch.dtype | None, *, in_parts: bool = True) -> tuple[Form, ...]:
         """The parts of the gradient of what is trained now. They travel in the dtype that they are computed in."""
         trained = self.trained()
         if trained not in self._gradients:
@@ -112,7 +112,7 @@ class Unit:
             if len(trained) < len(self.members):  # ranks that froze different parameters must not agree by size
                 digest = zlib.crc32(" ".join(member.name for member in trained).encode())
                 name += f" ({len(trained)} trained parameters, {digest:08x})"
-            below = self.route.pack_below_bytes if self.kind == "block" else float("inf")
+            below = self.route.pack_below_bytes if self.kind == "block" and in_parts else float("inf")
             spans = split_into_parts(
                 [member.chunk_numel * dtype.itemsize for member in trained], pack_below_bytes=below
             )

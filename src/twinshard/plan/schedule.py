@@ -65,7 +65,7 @@ class State(NamedTuple):
     host_local: Units = frozenset()  # units that keep a copy sharded within the host
     gathered: Units = frozenset()  # the resident units whose buffer is current
     copied: Units = frozenset()  # the host-local units whose copy is current
-    pool: tuple[tuple[int, int | None], ...] = tuple((number, None) for number in range(NUM_BUFFERS))
+    pool: tuple[tuple[int, int | None], ...] = tuple(enumerate([None] * NUM_BUFFERS))
     turn: int = 0  # the next reduce buffer
     reading: frozenset[Resource] = frozenset()  # compute reads these until a later Need says otherwise
     hazards: Hazards = Hazards(compute=Operation("compute", None, writes=frozenset({SHARDS})))

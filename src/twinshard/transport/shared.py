@@ -77,7 +77,7 @@ class _Peer:
         self._early: dict[int, Any] = {}
         self._maps: dict[int, tuple[int, torch.Tensor]] = {}  # by descriptor
 
-    def tell(self, topic: int, news: object = None) -> None:
+    def tell(self, topic: int, news: Any = None) -> None:
         with self._telling:
             self._outgoing.send_bytes(marshal.dumps((topic, news)))
 

@@ -57,6 +57,11 @@ class Transport:
     def scratch_bytes(self) -> int:
         return sum(memory.nbytes for memory in self._scratch.values())
 
+    @property
+    def is_confirmed(self) -> bool:
+        """Whether nothing has been issued since the last vote that ended."""
+        return len(self._voter.ledger.recent) <= 1
+
     def allocate(self, size_bytes: int) -> torch.Tensor:
         """Static memory for transfers. Registered with NCCL, it is sent from in place."""
         with torch.inference_mode(False):
