@@ -97,7 +97,7 @@ def test_sizes_are_those_of_a_real_run(num_ranks, tied, options):
             assert getattr(ours, name) == getattr(theirs, name), name
         for name in ("input_bytes", "cheap_bytes", "activation_bytes"):
             assert getattr(ours, name) == pytest.approx(getattr(theirs, name), rel=0.01), name
-    held = static_bytes(estimated, report.plan.blocks)
+    held = static_bytes(estimated, report.plan)
     for kind in held.keys() & report.memory_bytes.keys():
         assert held[kind] == pytest.approx(report.memory_bytes[kind], rel=0.01), kind
 

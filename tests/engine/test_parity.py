@@ -29,7 +29,7 @@ def _check(name, variant):
         ]
         model = case.build()
         num_blocks = len(find_blocks(model, case.options(model).get("blocks")))
-        assert_parity(case, plan=Plan(tuple(choices[number % 4] for number in range(num_blocks))), seed=1)
+        assert_parity(case, plan=Plan(tuple(choices[number % 4] for number in range(num_blocks)), frugal=True), seed=1)
     else:
         # A pinned route keeps a lone rank on the path of several.
         assert_parity(case, route=variant)

@@ -50,7 +50,7 @@ class Drawn(Case):
         lots = random.Random(self.seed)
         ways = (["nothing", "cheap", "all"], ["regather", "regather", "host-local", "resident"], ["each", "once"])
         choices = tuple(BlockPlan(*map(lots.choice, ways)) for _ in model.blocks)
-        return {"plan": Plan(choices), "route": lots.choice(["auto", "grouped", "flat"])}
+        return {"plan": Plan(choices, frugal=lots.random() < 0.3), "route": lots.choice(["auto", "grouped", "flat"])}
 
     def body(self, net, x, seed):
         lots = random.Random(seed)

@@ -16,8 +16,10 @@ from twinshard.plan.workload import UnitCost, Workload
 MIB = 2**20
 
 
-def block(link=1.0, compute=1.0, activations=40, weights=20):
+def block(link=1.0, compute=1.0, activations=40, weights=20, num_parts=1):
     return UnitCost(
+        num_parts=num_parts,
+        part_bytes=weights * MIB // num_parts,
         weight_bytes=weights * MIB,
         gradient_bytes=weights * MIB,
         sum_bytes=weights * MIB,
@@ -41,7 +43,7 @@ def workload(blocks, **changes):
 
 
 def peak(load, plan):
-    return sum(peak_by_kind(load, plan.blocks).values())
+    return sum(peak_by_kind(load, plan).values())
 
 
 @pytest.mark.parametrize("seed", range(9))
@@ -57,8 +59,10 @@ def test_the_planner_matches_brute_force(seed):
         ),
     ][seed % 3]
     size = 3 if extra else 4
-    load = workload([block(link, lots.uniform(0.5, 1.5), lots.randint(20, 60)) for _ in range(size)], **extra)
-    plans = [Plan(blocks) for blocks in product([BlockPlan(*choice) for choice in choices], repeat=size)]
+    num_parts = lots.choice([1, 4])
+    blocks = [block(link, lots.uniform(0.5, 1.5), lots.randint(20, 60), num_parts=num_parts) for _ in range(size)]
+    load, choices = workload(blocks, **extra), [BlockPlan(*choice) for choice in choices]
+    plans = [Plan(blocks, frugal) for blocks in product(choices, repeat=size) for frugal in (False, True)]
     predictions = [simulate(load, plan) for plan in plans]
     least, most = min(each.peak_bytes for each in predictions), max(each.peak_bytes for each in predictions)
     for share in (0, 0.15, 0.3, 0.5, 1):
@@ -78,6 +82,14 @@ def test_memory_goes_to_weights_on_a_slow_link_and_to_activations_on_a_fast_one(
     assert count(10, "weights", "resident") >= 7
     assert count(0.01, "weights", "resident") == 0
     assert count(0.01, "recompute", "all") < count(10, "recompute", "all")
+
+
+def test_a_plan_is_frugal_only_where_that_pays():
+    load = workload([block(num_parts=4)] * 6)
+    least = peak(load, leanest_plan(6))
+    assert least <= peak(load, replace(leanest_plan(6), frugal=False)) - 10 * MIB
+    assert choose_plan(load, least).frugal
+    assert not choose_plan(load, 10 * least).frugal
 
 
 def test_recomputation_is_almost_free_while_the_link_is_the_bottleneck():
@@ -129,7 +141,8 @@ def test_unclear_budgets_are_refused(budget):
 
 
 def test_a_plan_survives_its_file_and_an_editor(tmp_path):
-    plan, path = Plan((BlockPlan("all"), BlockPlan(weights="resident"), BlockPlan("all"))), tmp_path / "plan.json"
+    plan = Plan((BlockPlan("all"), BlockPlan(weights="resident"), BlockPlan("all")), frugal=True)
+    path = tmp_path / "plan.json"
     plan.save(path)
     path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n\r\n"))
     assert Plan.load(path) == plan
@@ -137,6 +150,9 @@ def test_a_plan_survives_its_file_and_an_editor(tmp_path):
     for text, cause in (
         ('{"blocks": [{"recompute": "some"}]}', "'some'"),
         ('{"blocks": [{"x": 1}]}', "'x'"),
+        ('{"blocks": [], "frugal": "no"}', "'no'"),
+        ('{"blocks": [], "frugl": true}', "'frugl'"),
+        ("[]", "not a plan"),
         ("", "not a plan"),
     ):
         path.write_text(text)

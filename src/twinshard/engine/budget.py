@@ -16,8 +16,11 @@ from twinshard.engine.engine import Engine, Observer
 from twinshard.engine.memory import local_bytes, memory_by_kind
 from twinshard.engine.meter import Meter
 from twinshard.errors import BudgetError
+from twinshard.plan.layout import MAX_PARTS
 from twinshard.plan.memory import peak_by_kind
+from twinshard.plan.operations import Resource
 from twinshard.plan.planner import choose_plan, leanest_plan
+from twinshard.plan.schedule import NUM_BUFFERS
 from twinshard.plan.simulator import Prediction, simulate
 from twinshard.plan.sizes import Budget, parse_budget
 from twinshard.plan.workload import Workload
@@ -120,7 +123,7 @@ class Budgeter:
         self.workload = self._agree(self._complete(meter.workload(), load))
         if self._num_measured_steps >= _NUM_MEASURED_STEPS:
             self._adopt(self.workload)
-        elif sum(peak_by_kind(self.workload, engine.plan.blocks).values()) > self.budget_bytes:
+        elif sum(peak_by_kind(self.workload, engine.plan).values()) > self.budget_bytes:
             choose_plan(self.workload, self.budget_bytes)  # raises, with the remedy
 
     def _make_room(self, before: "_Load") -> None:
@@ -156,6 +159,8 @@ class Budgeter:
             ("transfer scratch",) if engine.options.offload else ("shards", "optimizer state", "transfer scratch")
         )
         fixed = {kind: held[kind] for kind in on_device}
+        lanes = [engine.transport.lane_bytes(Resource("reduce", number).lane) for number in range(MAX_PARTS)]
+        fixed["transfer scratch"] -= sum(lanes[NUM_BUFFERS:])
         buffers = local_bytes(buffer for module in engine.structure.names for buffer in module._buffers.values())
         fixed["other"] = buffers
         if self._device.type == "cuda":  # other models, data and workspaces
@@ -164,6 +169,7 @@ class Budgeter:
         workload = replace(
             workload,
             fixed_bytes=fixed,
+            lane_bytes=max(lanes),
             optimizer_transient_bytes=0 if engine.options.offload else _optimizer_transient_bytes(engine),
             num_micro_batches=int(load.num_passes),
             keeps_gradients=bool(load.keeps_gradients),
@@ -173,7 +179,7 @@ class Budgeter:
         peak_bytes, before = self._device_peak_bytes(), self._peak_before_bytes
         self._peak_before_bytes = peak_bytes
         if peak_bytes > before:
-            fixed["other"] += max(peak_bytes - sum(peak_by_kind(workload, engine.plan.blocks).values()), 0)
+            fixed["other"] += max(peak_bytes - sum(peak_by_kind(workload, engine.plan).values()), 0)
         return workload
 
     def _agree(self, workload: Workload) -> Workload:

@@ -34,7 +34,7 @@ class Observer:
     def call_enters(self, module: nn.Module, arguments: object) -> Tape | None:
         """The returned tape is shown the call's linear layers."""
 
-    def call_begins(self, module: nn.Module) -> Callable[[torch.Tensor], None] | None:
+    def call_begins(self, module: nn.Module) -> Callable[[torch.Tensor], object] | None:
         """The module's weights are there. The returned function is shown each activation that it saves."""
 
     def call_ends(self, module: nn.Module, output: object) -> None:
@@ -80,6 +80,9 @@ class Engine:
         """Every rank must adopt the same plan at the same point, while no unit is in use."""
         self.plan, self.next_plan = plan, None
         self.gradients.free_unused_sums()
+        if plan.frugal != self.gradients.frugal:
+            self.gradients.frugal = plan.frugal
+            self.free_memory()
         self.choices = dict(zip(self.structure.blocks, plan.blocks, strict=True))
         units = self.structure.unit_of
         chosen = {units[block].number: choice for block, choice in self.choices.items() if block in units}

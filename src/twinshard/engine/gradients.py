@@ -56,6 +56,7 @@ class Gradients:
         self._executor, self._transport, self._options = executor, transport, options
         self.switches = switches
         self.deferred: frozenset[int] = frozenset()  # the units that hold their gradient while not syncing
+        self.frugal = False
         self._claims: dict[Resource, _Claim] = {}
         self._held: dict[Resource, _Held] = {}
         self._sums: list[Sums] = []
@@ -184,7 +185,8 @@ class Gradients:
         for claim in self._claims.values():
             if claim.owner == owner:
                 return claim
-        into: Any = "outer" if form.unit.kind != "block" else "part" if form.num_parts > 1 else "next"
+        by_part = form.num_parts > 1 and not self.frugal
+        into: Any = "outer" if form.unit.kind != "block" else "part" if by_part else "next"
         (operation,) = self._executor.run(Fill(form.unit.number, into, form.part or 0))
         assert operation.buffer is not None
         lease = self._executor.take(operation.buffer, form)
@@ -235,6 +237,8 @@ class Gradients:
         )
         self._executor.run(Reduce(form.unit.number, buffer), start)
         sums.note(used)
+        if self.frugal and buffer.kind == "outer":  # its memory lives until the transfer has ended
+            del self._executor.buffers[buffer]
         if transport.num_replicas > 1:
             self._unaveraged[form.members] = form
             if self._averaging or average or self._options.offload:

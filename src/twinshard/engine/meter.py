@@ -36,6 +36,7 @@ class Meter(Observer):
         )
         self._current: Counter[tuple[Any, str]] = Counter()  # by (block or None, what)
         self._sizes: Counter[tuple[Any, str]] = Counter()
+        self._outputs: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._scopes: list[tuple[nn.Module | None, Hashable]] = []
         self.num_passes = 0
 
@@ -53,7 +54,7 @@ class Meter(Observer):
             self._count(module, "input", tensor)
         return _Gauge(self._stopwatch, self._current, module)
 
-    def call_begins(self, module: nn.Module) -> Callable[[torch.Tensor], None] | None:
+    def call_begins(self, module: nn.Module) -> Callable[[torch.Tensor], object] | None:
         block = module if module in self._blocks else self._scopes[-1][0] if self._scopes else None
         work = "replay" if graph_task_id() != -1 else "forward" if torch.is_grad_enabled() else None
         self._scopes.append((block, self._stopwatch.switch((block, work))))
@@ -63,11 +64,15 @@ class Meter(Observer):
         _, label = self._scopes.pop()
         if not self._scopes and graph_task_id() == -1 and torch.is_grad_enabled():
             for tensor in tensors_in(output):
-                self._count(None, "output", tensor)
+                if self._count(None, "output", tensor):
+                    self._outputs.add(tensor.untyped_storage())
         self._stopwatch.switch(label)
 
     def block_resumes(self, unit: Unit | None) -> None:
         self._stopwatch.switch((unit and unit.module, "backward"))
+        if unit is not None and self._outputs:  # a loop that keeps only the loss has let go of the logits by now
+            kept = sum(storage.nbytes() for storage in self._outputs)
+            self._current[None, "kept output"] = max(self._current[None, "kept output"], kept)
 
     def backward_ends(self) -> None:
         self._stopwatch.switch(None)
@@ -116,20 +121,23 @@ class Meter(Observer):
             head_backward_seconds=seconds[None, "backward"],
             head_activation_bytes=sizes[None, "saved"],
             head_transient_bytes=2 * saved if saved >= output else 3 * sizes[None, "largest output in fp32"],
-            lingering_bytes=sizes[None, "output"]
+            lingering_bytes=sizes[None, "kept output"]
             + sum(member.shape.numel() * member.dtype.itemsize for member in tied),
             ranks_per_host=engine.transport.route.ranks_per_host,
         )
 
-    def _count(self, block: nn.Module | None, what: str, tensor: torch.Tensor) -> None:
+    def _count(self, block: nn.Module | None, what: str, tensor: torch.Tensor) -> bool:
+        """Return whether the tensor's memory is on the device, and new to the meter."""
         if not has_storage(tensor) or tensor.device.type != self._engine.transport.device.type:
-            return
+            return False
         storage, sizes = tensor.untyped_storage(), self._current
-        if storage not in self._seen:
-            self._seen.add(storage)
-            sizes[block, what] += storage.nbytes()
-            for name, size in ((f"largest {what}", storage.nbytes()), (f"largest {what} in fp32", 4 * tensor.numel())):
-                sizes[block, name] = max(sizes[block, name], size)
+        if storage in self._seen:
+            return False
+        self._seen.add(storage)
+        sizes[block, what] += storage.nbytes()
+        for name, size in ((f"largest {what}", storage.nbytes()), (f"largest {what} in fp32", 4 * tensor.numel())):
+            sizes[block, name] = max(sizes[block, name], size)
+        return True
 
     def _traffic(self, unit: Unit, transfers: dict[Hashable, list[float]]) -> UnitCost:
         engine, trained = self._engine, unit.trained()
@@ -144,6 +152,7 @@ class Meter(Observer):
         cost = replace(
             cost,
             num_parts=len(forms) or 1,
+            part_bytes=max((form.layout.size_bytes for form in forms), default=0),
             gradient_bytes=sum(form.layout.size_bytes for form in forms),
             sum_bytes=sum(form.summed.layout.size_bytes for form in forms),
             reduce_seconds=sum((statistics.median(transfers["reduce", form.name] or [0.0]) for form in forms), 0.0),

@@ -34,7 +34,7 @@ class Saver:
         self._name, self._uses, self._resume = name, uses, resume
         self._units = frozenset(uses)
         self._storages = {id(use.lease.storage): number for number, use in uses.items() if use.lease}
-        self.on_save: Callable[[torch.Tensor], None] | None = None
+        self.on_save: Callable[[torch.Tensor], object] | None = None
         # Only the innermost hooks run, so call those of an enclosing checkpoint or offload from here.
         self._outer = saved_tensor_hooks_in_force()
         if self._outer and isinstance(enclosing := getattr(self._outer[0], "__self__", None), Saver):

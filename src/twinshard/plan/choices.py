@@ -25,9 +25,14 @@ class BlockPlan(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
-    """One choice for each block, in the order in which the model registers them."""
+    """One choice for each block, in the order in which the model registers them.
+
+    A frugal plan gives the blocks' gradients two reduce buffers of one part each, and frees the vocabulary's after
+    each use. That spares memory, for more waiting and an allocation or two in each pass.
+    """
 
     blocks: tuple[BlockPlan, ...]
+    frugal: bool = False
 
     def __str__(self) -> str:
         lines = []
@@ -36,24 +41,26 @@ class Plan:
             runs = [[number for _, number in run] for _, run in groupby(enumerate(numbers), lambda x: x[1] - x[0])]
             spans = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
             lines.append(f"block{'s' * (len(numbers) > 1)} {spans}: {choice}")
-        return "\n".join(lines) or "no blocks"
+        return "\n".join([*lines, *["frugal reduce buffers"] * self.frugal]) or "no blocks"
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the plan as JSON, for `shard(model, plan=path)`."""
         rows = ",\n".join(f"  {json.dumps(block._asdict())}" for block in self.blocks)
-        Path(path).write_text(f'{{"blocks": [\n{rows}\n]}}\n')
+        Path(path).write_text(f'{{"frugal": {json.dumps(self.frugal)}, "blocks": [\n{rows}\n]}}\n')
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Plan":
         try:
-            blocks = tuple(BlockPlan(**row) for row in json.loads(Path(path).read_bytes())["blocks"])
+            content = json.loads(Path(path).read_bytes())
+            return cls(**content | {"blocks": tuple(BlockPlan(**row) for row in content["blocks"])})
         except (OSError, ValueError, LookupError, TypeError) as error:
             raise TwinshardError(
                 f"{path} is not a plan ({error}). Write one with twinshard.report(model).plan.save(path)."
             ) from error
-        return cls(blocks)
 
     def __post_init__(self) -> None:
+        if not isinstance(self.frugal, bool):
+            raise TwinshardError(f"A plan's frugal cannot be {self.frugal!r}. Choose true or false.")
         for block in set(map(tuple, self.blocks)):
             for name, value, kind in zip(BlockPlan._fields, block, (Recompute, Weights, Reduction), strict=True):
                 if value not in get_args(kind):

@@ -31,58 +31,62 @@ class _Candidate(NamedTuple):
 
 
 def leanest_plan(num_blocks: int) -> Plan:
-    return Plan((BlockPlan("all"),) * num_blocks)
+    return Plan((BlockPlan("all"),) * num_blocks, frugal=True)
 
 
 def choose_plan(workload: Workload, budget_bytes: int) -> Plan:
-    search = _Search(workload, budget_bytes)
-    best = search.polish(search.by_counts())
+    found = {frugal: _Search(workload, budget_bytes, frugal).best() for frugal in (False, True)}
+    frugal = found[True][:2] < found[False][:2]  # only where the memory that it spares buys something
+    best, plan = found[frugal], Plan(found[frugal].choices, frugal)
     if best.excess_bytes:
-        sizes = sorted(peak_by_kind(workload, best.choices).items(), key=lambda entry: -entry[1])
+        sizes = sorted(peak_by_kind(workload, plan).items(), key=lambda entry: -entry[1])
         enough = -(-int(best.peak_bytes * 1.01) // 2**20)  # measurements vary a little from run to run
         raise BudgetError(
             f"No plan fits in {format_bytes(budget_bytes)}. The smallest budget that would is {enough}MiB: "
             + ", ".join(f"{kind} {format_bytes(size)}" for kind, size in sizes if size)
             + ". Raise memory_budget, or use more ranks, a smaller micro-batch or a leaner optimizer."
         )
-    return Plan(best.choices)
+    return plan
 
 
 class _Search:
-    def __init__(self, workload: Workload, budget_bytes: int) -> None:
-        self._workload, self._budget_bytes = workload, budget_bytes
+    def __init__(self, workload: Workload, budget_bytes: int, frugal: bool) -> None:
+        self._workload, self._budget_bytes, self._frugal = workload, budget_bytes, frugal
         self._blocks = blocks = workload.blocks
         self._defers = workload.uses_no_sync and workload.num_micro_batches > 1
-        self._trace = cache(lambda traffic: trace(workload, traffic))
+        self._trace = cache(lambda traffic: trace(workload, Plan(traffic, frugal)))
         # Keep first the activations that save most time per byte. Among equals the late ones, which live shortest.
         self._keep_order = sorted(
             range(len(blocks)),
             key=lambda n: (-blocks[n].replay_seconds / max(blocks[n].activation_bytes - blocks[n].input_bytes, 1), -n),
         )
 
-    def judge(self, choices: tuple[BlockPlan, ...]) -> _Candidate:
+    def best(self) -> _Candidate:
+        return self._polish(self._by_counts())
+
+    def _judge(self, choices: tuple[BlockPlan, ...]) -> _Candidate:
         peak_bytes = self._peak_bytes(choices)
         if peak_bytes > self._budget_bytes:
             return _Candidate(peak_bytes - self._budget_bytes, 0.0, peak_bytes, choices)
         traffic = tuple(BlockPlan("nothing", choice.weights, choice.reduce) for choice in choices)
         return _Candidate(0, round(play(self._workload, choices, self._trace(traffic))[0], 9), peak_bytes, choices)
 
-    def by_counts(self) -> _Candidate:
+    def _by_counts(self) -> _Candidate:
         size = len(self._blocks)
         limits = (size, size * (self._workload.ranks_per_host > 1), size * self._defers, 1)
         return _descend(self._best_for_traffic, limits)
 
-    def polish(self, best: _Candidate) -> _Candidate:
+    def _polish(self, best: _Candidate) -> _Candidate:
         remaining = _POLISH_BLOCK_VISITS // max(len(self._blocks), 1) if len(self._blocks) <= 16 else 0
         num_moves = 1
         while remaining > 0 and num_moves <= _MAX_MOVES:
-            tried = [self.judge(choices) for choices in islice(self._neighbours(best.choices, num_moves), remaining)]
+            tried = [self._judge(choices) for choices in islice(self._neighbours(best.choices, num_moves), remaining)]
             better, remaining = min(tried, default=best), remaining - len(tried)
             best, num_moves = (better, 1) if better < best else (best, num_moves + 1)
         return best
 
-    def _peak_bytes(self, choices: Sequence[BlockPlan]) -> int:
-        return sum(peak_by_kind(self._workload, choices).values())
+    def _peak_bytes(self, choices: tuple[BlockPlan, ...]) -> int:
+        return sum(peak_by_kind(self._workload, Plan(choices, self._frugal)).values())
 
     def _best_for_traffic(self, counts: tuple[int, ...]) -> _Candidate:
         """Given what the weights and gradients do, spend the remaining memory on activations."""
@@ -111,7 +115,7 @@ class _Search:
 
         def best_with(point: tuple[int, ...]) -> _Candidate:
             (num_kept,) = point
-            return self.judge(build(num_kept, most(size - num_kept, lambda num_cheap: build(num_kept, num_cheap))))
+            return self._judge(build(num_kept, most(size - num_kept, lambda num_cheap: build(num_kept, num_cheap))))
 
         return _descend(best_with, (most(size, lambda num_kept: build(num_kept, 0)),))
 

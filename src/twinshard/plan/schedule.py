@@ -25,7 +25,7 @@ class Need(NamedTuple):
 class Fill(NamedTuple):
     """Compute is about to write one part of a unit's gradient.
 
-    Blocks of one part take the two reduce buffers in turn, and blocks of several have a buffer for each part.
+    A block of several parts has a reduce buffer for each, unless the plan is frugal. Otherwise two are taken in turn.
     A vocabulary's gradient outgrows a block's, so the units outside the blocks share another.
     """
 

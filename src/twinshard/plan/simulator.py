@@ -43,14 +43,14 @@ class Prediction:
 
 def simulate(workload: Workload, plan: Plan) -> Prediction:
     spans: list[Span] = []
-    seconds, waited = play(workload, plan.blocks, trace(workload, plan.blocks), spans)
-    return Prediction(seconds, waited, peak_by_kind(workload, plan.blocks), tuple(spans))
+    seconds, waited = play(workload, plan.blocks, trace(workload, plan), spans)
+    return Prediction(seconds, waited, peak_by_kind(workload, plan), tuple(spans))
 
 
-def trace(workload: Workload, choices: Sequence[BlockPlan]) -> list[Operation | Work]:
+def trace(workload: Workload, plan: Plan) -> list[Operation | Work]:
     """The operations of a step in steady state. They do not depend on what is recomputed."""
-    first = len(workload.units) - len(choices)
-    chosen = dict(enumerate(choices, first))
+    first = len(workload.units) - len(plan.blocks)
+    chosen = dict(enumerate(plan.blocks, first))
     resident = frozenset({*range(first), *(unit for unit in chosen if chosen[unit].weights == "resident")})
     host_local = frozenset(unit for unit in chosen if chosen[unit].weights == "host-local")
     state = State(resident, host_local, gathered=resident, copied=host_local)
@@ -67,7 +67,7 @@ def trace(workload: Workload, choices: Sequence[BlockPlan]) -> list[Operation | 
     for micro_batch in range(num_traced):
         syncing = micro_batch == num_traced - 1 or not workload.uses_no_sync
         buffer = Resource("reduce")
-        for event in _micro_batch(workload, chosen, syncing):
+        for event in _micro_batch(workload, chosen, syncing=syncing, frugal=plan.frugal):
             if isinstance(event, Work):
                 entries.append(event)
             elif isinstance(event, int):  # this unit's gradient is complete, in the buffer that was last filled
@@ -80,7 +80,9 @@ def trace(workload: Workload, choices: Sequence[BlockPlan]) -> list[Operation | 
     return entries
 
 
-def _micro_batch(workload: Workload, chosen: dict[int, BlockPlan], syncing: bool) -> Iterator[Trigger | Work | int]:
+def _micro_batch(
+    workload: Workload, chosen: dict[int, BlockPlan], *, syncing: bool, frugal: bool
+) -> Iterator[Trigger | Work | int]:
     units = workload.units
     outer = tuple(number for number in range(len(units)) if number not in chosen)
     reached = [number for number in chosen if units[number].backward_seconds]
@@ -106,7 +108,7 @@ def _micro_batch(workload: Workload, chosen: dict[int, BlockPlan], syncing: bool
         yield Work("recompute", number)
         for part in reversed(range(num_parts)):
             if units[number].gradient_bytes:
-                yield Fill(number, "sum" if holds else "part" if num_parts > 1 else "next", part)
+                yield Fill(number, "sum" if holds else "part" if num_parts > 1 and not frugal else "next", part)
             yield Work("backward", number)
             if units[number].gradient_bytes and (syncing or not holds):
                 yield number

@@ -16,6 +16,7 @@ class UnitCost:
     sum_bytes: int = 0  # whole, as it is held under `no_sync()`
     gradient_shard_bytes: int = 0
     num_parts: int = 1  # in which its gradient is reduced, taken to be equal
+    part_bytes: int = 0  # of the largest
     gather_seconds: float = 0.0
     keep_copy_seconds: float = 0.0  # what leaving a host-local copy adds to a gather
     regather_seconds: float = 0.0  # from a host-local copy
@@ -37,6 +38,7 @@ class UnitCost:
 class Workload:
     units: tuple[UnitCost, ...]  # those outside the blocks, and then the blocks in order
     fixed_bytes: Mapping[str, int] = field(default_factory=dict)  # by kind, what no plan changes
+    lane_bytes: int = 0  # the scratch that each reduce buffer beyond two brings with it
 
     # Compute and memory outside the blocks, which is mostly the head and the loss.
     head_forward_seconds: float = 0.0

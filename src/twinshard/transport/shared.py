@@ -29,6 +29,11 @@ _serials = count()
 _places: dict[int, _Place] = {}  # by address
 
 
+def allocated_bytes() -> int:
+    """The shared memory that this process has made, and still holds."""
+    return sum(size_bytes for _, _, size_bytes in list(_places.values()))
+
+
 def _allocate(size_bytes: int) -> torch.Tensor:
     """Anonymous shared memory: it ignores the size of /dev/shm, and no crash can leave it behind."""
     descriptor = os.memfd_create("twinshard")

@@ -83,6 +83,10 @@ class Transport:
             self.generation += 1
         return self._scratch[name][:size_bytes]
 
+    def lane_bytes(self, lane: str) -> int:
+        """The scratch that one lane has to itself."""
+        return sum(memory.nbytes for name, memory in self._scratch.items() if name.endswith(lane))
+
     def release_scratch(self) -> None:
         self._scratch.clear()
         self.generation += 1

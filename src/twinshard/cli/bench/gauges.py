@@ -10,6 +10,8 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
+from twinshard.transport import shared
+
 _Result = TypeVar("_Result")
 _SAMPLE_SECONDS = 0.0005
 
@@ -88,5 +90,6 @@ def peak_memory(step: Callable[[], object], device: torch.device) -> dict[str, i
 
 
 def _heap_bytes() -> int:
+    """With the buffers that ranks on one host share, which the heap does not know."""
     heap = _libc.mallinfo2()
-    return heap.used + heap.mapped
+    return heap.used + heap.mapped + shared.allocated_bytes()

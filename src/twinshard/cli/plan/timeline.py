@@ -41,11 +41,11 @@ _MEMORY_GROUPS = {
 
 def memory_curve(forecast: Forecast) -> list[tuple[float, dict[str, int]]]:
     """The live bytes by kind, from the start of each piece of compute."""
-    workload, choices = forecast.workload, forecast.plan.blocks
-    first, static = len(workload.units) - len(choices), dict.fromkeys(_MEMORY_COLOURS, 0)
-    for kind, size in static_bytes(workload, choices).items():
+    workload, plan = forecast.workload, forecast.plan
+    first, static = len(workload.units) - len(plan.blocks), dict.fromkeys(_MEMORY_COLOURS, 0)
+    for kind, size in static_bytes(workload, plan).items():
         static[_MEMORY_GROUPS.get(kind, "buffers")] += size
-    during = {(moment.work, moment.block): moment for moment in moments(workload, choices)}
+    during = {(moment.work, moment.block): moment for moment in moments(workload, plan)}
     curve = []
     for span in forecast.prediction.spans:
         if span.stream == "compute":

@@ -73,6 +73,7 @@ class Traffic:
             self._with_gathers(cost, unit, weights),
             weight_bytes=weights.size_bytes,
             num_parts=len(parts),
+            part_bytes=max(part.size_bytes for part in parts),
             gradient_bytes=sum(part.size_bytes for part in parts),
             sum_bytes=sum(part.size_bytes for part in sums),
             reduce_seconds=sum(self._reduce(part, dtype) for part in sent),
