@@ -1,6 +1,8 @@
 """Ranks that disagree get a prompt error that says where each one was, before any update."""
 
 import os
+import signal
+import threading
 import time
 
 import pytest
@@ -13,6 +15,7 @@ from tests.parity import Case, Net, sharded, tokens, whole
 from tests.pool import DEVICE, Pool, run
 from twinshard.errors import RankMismatchError
 from twinshard.transport import watchdog
+from twinshard.transport.groups import collect
 
 
 def _different_set_up():
@@ -110,10 +113,29 @@ def test_a_dead_rank():
     assert dead is None and "probably died" in first and "probably died" in last
 
 
-def _slow():
-    watchdog.TICK_SECONDS, watchdog.DEADLOCK_SECONDS = 0.05, 0.2
+def _falling_silent():
+    watchdog.SILENCE_SECONDS = 1
     model = sharded()
-    time.sleep(1.0 * dist.get_rank())
+    model(tokens()).backward()
+    pids = collect(os.getpid(), dist.group.WORLD)
+    if dist.get_rank() == 2:
+        os.kill(pids[2], signal.SIGSTOP)  # its sockets stay open, as behind a cut link
+    try:
+        model(tokens()).backward()
+    finally:
+        threading.Timer(1, os.kill, (pids[2], signal.SIGKILL)).start()
+
+
+def test_a_rank_that_falls_silent():
+    with Pool(3) as pool:
+        *others, silent = pool.run(_failure_of, _falling_silent, may_die=True, seconds=60)
+    assert silent is None and all("heard nothing from rank 2" in message for message in others), others
+
+
+def _slow():
+    watchdog.TICK_SECONDS, watchdog.DEADLOCK_SECONDS, watchdog.SILENCE_SECONDS = 0.05, 0.2, 0.6
+    model = sharded()
+    time.sleep(1.5 * dist.get_rank())
     model(tokens()).backward()
     return whole(model.head.weight.grad).sum().item()
 

@@ -3,6 +3,7 @@
 Either way, when one rank fails all of them end, and the error that came first is shown once.
 """
 
+import contextlib
 import logging
 import os
 import signal
@@ -27,6 +28,7 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1)
 _ERROR_KEY = "twinshard/first-error"
 _NUM_ERRORS_KEY = "twinshard/num-errors"
 _POLL_SECONDS = 0.05
+_CLAIM_SECONDS = 10.0
 # A failed rank stays this long, so that the cause is seen before the broken connections that it leaves.
 _LINGER_SECONDS = 1.0
 
@@ -177,14 +179,20 @@ def _describe(error: Exception) -> str:
 
 
 def _claim(store: dist.Store, description: str) -> bool:
-    """Record an error, and say whether it is the job's first."""
-    try:
-        first = store.add(_NUM_ERRORS_KEY, 1) == 1
-        if first:
-            store.set(_ERROR_KEY, description.encode(errors="backslashreplace").decode())
-    except dist.DistError:  # the store's host is gone, so nobody else will tell
-        return True
-    return first
+    """Record an error, and say whether it is the job's first. Without the store, nobody else will tell."""
+    is_later = threading.Event()
+
+    def record() -> None:
+        with contextlib.suppress(dist.DistError):
+            if store.add(_NUM_ERRORS_KEY, 1) == 1:
+                store.set(_ERROR_KEY, description.encode(errors="backslashreplace").decode())
+            else:
+                is_later.set()
+
+    thread = threading.Thread(target=record, daemon=True)  # behind a cut link the store blocks
+    thread.start()
+    thread.join(_CLAIM_SECONDS)
+    return not is_later.is_set()
 
 
 def _end_with(launcher_pid: int) -> None:

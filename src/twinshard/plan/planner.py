@@ -35,8 +35,10 @@ def leanest_plan(num_blocks: int) -> Plan:
 
 
 def choose_plan(workload: Workload, budget_bytes: int) -> Plan:
-    found = {frugal: _Search(workload, budget_bytes, frugal).best() for frugal in (False, True)}
-    frugal = found[True][:2] < found[False][:2]  # only where the memory that it spares buys something
+    largest = Plan((BlockPlan("nothing", "resident", "once"),) * len(workload.blocks))
+    is_short = sum(peak_by_kind(workload, largest).values()) > budget_bytes
+    found = {frugal: _Search(workload, budget_bytes, frugal).best() for frugal in sorted({False, is_short})}
+    frugal = min(found, key=lambda frugal: found[frugal][:2])  # only where the memory that it spares buys something
     best, plan = found[frugal], Plan(found[frugal].choices, frugal)
     if best.excess_bytes:
         sizes = sorted(peak_by_kind(workload, plan).items(), key=lambda entry: -entry[1])

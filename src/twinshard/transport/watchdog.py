@@ -1,7 +1,8 @@
 """The watchdog: turns ranks that would wait for each other forever into an error that says where each one is.
 
 It costs one look at the rendezvous store per tick. A rank whose transfers have stalled raises an alarm
-there, all ranks answer with their position, and rank 0 judges. A rank that is merely slow is never at fault.
+there, all ranks answer with their position, and rank 0 judges. A rank that is merely slow still
+answers, and is never at fault. One that stops answering has lost its host or its link.
 """
 
 import json
@@ -12,7 +13,6 @@ import time
 import traceback
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Protocol, TypedDict
 
@@ -24,6 +24,7 @@ from twinshard.transport.streams import stop_thread
 
 TICK_SECONDS = 0.5
 DEADLOCK_SECONDS = 10.0  # how long every rank must be blocked before that counts as forever
+SILENCE_SECONDS = 120.0  # long, because a call that holds the interpreter's lock silences a healthy rank too
 REMEDY = "Every rank must build the same model, run the same blocks in the same order, and take as many batches."
 _LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]))
 
@@ -48,13 +49,14 @@ class Position(TypedDict):
 
 
 class Watchdog:
-    """Its thread ends when the last sharded model lets go of it."""
+    """Its threads end when the last sharded model lets go of it."""
 
     def __init__(self) -> None:
         self._patrol = _Patrol()
-        thread = threading.Thread(target=self._patrol.run, name="twinshard watchdog", daemon=True)
-        thread.start()
-        weakref.finalize(self, stop_thread, thread, self._patrol.stopped.set)
+        for name, target in (("watchdog", self._patrol.run), ("listener", self._patrol.listen)):
+            thread = threading.Thread(target=target, name=f"twinshard {name}", daemon=True)
+            thread.start()
+            weakref.finalize(self, stop_thread, thread, self._patrol.stopped.set)
 
     def watch(self, ledger: Watched) -> None:
         self._patrol.ledgers = self._patrol.ledgers | {f"{hash(ledger.ranks)}/{ledger.generation}": ledger}
@@ -70,29 +72,58 @@ class _Patrol:
         self._first_alarm = self._answered = self._store.add("alarm", 0)
         self._progress: object = None
         self._standstill: tuple[object, float] = (None, 0.0)
+        self._answers: dict[int, object] = {}  # the latest, of the next rank in each group that has stalled
+        self._silence: str | None = None  # a verdict for the others
 
     def run(self) -> None:
         try:
             while not self.stopped.wait(TICK_SECONDS):
                 self._tick()
         except dist.DistError:
-            return  # the store's host is gone, and the transfers will say so
+            self.stopped.set()  # the store's host is gone, and the transfers will say so
+
+    def listen(self) -> None:
+        """Find a next rank that says nothing all through a stall. A cut link blocks the store, so leave that alone.
+
+        It counts ticks rather than seconds, so that a pause of this process is not held against another.
+        """
+        heard: dict[str, tuple[object, float]] = {}
+        while not self.stopped.wait(TICK_SECONDS):
+            for key, ledger in self.ledgers.items():
+                other = self._next_rank(ledger)
+                signs, (before, seconds) = (ledger.num_entries, self._answers.get(other)), heard.get(key, (None, 0))
+                seconds = seconds + TICK_SECONDS if signs == before and ledger.is_waiting() else 0
+                heard[key] = (signs, seconds)
+                if seconds > SILENCE_SECONDS and ledger.failure is None:
+                    self._silence = verdict = (
+                        f"Rank {self._rank} has heard nothing from rank {other} for {SILENCE_SECONDS:g} s, while "
+                        "waiting for a transfer. A host or the network between them is probably down. "
+                        "Check both, and resume from the last checkpoint."
+                    )
+                    self.stopped.wait(4 * TICK_SECONDS)  # for the store to spread it, where that can be reached
+                    self._fail(verdict)
+
+    def _next_rank(self, ledger: Watched) -> int:
+        return ledger.ranks[(ledger.ranks.index(self._rank) + 1) % len(ledger.ranks)]
 
     def _tick(self) -> None:
         ledgers = {key: ledger for key, ledger in self.ledgers.items() if ledger.failure is None}
-        waiting = any(ledger.is_waiting() for ledger in ledgers.values())
+        waiting = [ledger for ledger in ledgers.values() if ledger.is_waiting()]
         progress = [ledger.num_entries for ledger in ledgers.values()]
-        alarm = self._store.add("alarm", int(waiting and progress == self._progress))
-        self._progress = progress
+        stalled, self._progress = waiting if progress == self._progress else [], progress
+        alarm = self._store.add("alarm", int(bool(stalled)))
+        for other in map(self._next_rank, stalled):
+            self._answers[other] = self._store.check([f"position/{other}"]) and self._store.get(f"position/{other}")
         if alarm != self._answered:
             self._answered = alarm
             place, in_collective = _main_thread_place()
             entries = {key: _snapshot(ledger) for key, ledger in ledgers.items()}
-            position = Position(alarm=alarm, place=place, blocked=waiting or in_collective, ledgers=entries)
+            position = Position(alarm=alarm, place=place, blocked=bool(waiting) or in_collective, ledgers=entries)
             self._store.set(f"position/{self._rank}", json.dumps(position))
-            if self._rank == 0 and (verdict := self._judge(alarm)):
+            verdict, self._silence = self._silence or (self._judge(alarm) if self._rank == 0 else None), None
+            if verdict:
                 self._store.set("verdict", json.dumps([self._store.add("alarm", 1), verdict]))
-            self._obey(ledgers.values())
+            self._obey()
 
     def _judge(self, alarm: int) -> str | None:
         keys = [f"position/{rank}" for rank in range(self._size)]
@@ -111,12 +142,16 @@ class _Patrol:
             self._standstill = (standstill, time.monotonic())
         return verdict if time.monotonic() - self._standstill[1] > DEADLOCK_SECONDS else None
 
-    def _obey(self, ledgers: Iterable[Watched]) -> None:
+    def _obey(self) -> None:
         if not self._store.check(["verdict"]):
             return
         alarm, verdict = json.loads(self._store.get("verdict"))
         if alarm > self._first_alarm:
             self._first_alarm = alarm
+            self._fail(verdict)
+
+    def _fail(self, verdict: str) -> None:
+        if ledgers := [ledger for ledger in self.ledgers.values() if ledger.failure is None]:
             log.error("%s", verdict)  # the main thread may be blocked where no exception can reach it
             for ledger in ledgers:
                 ledger.failure = verdict
