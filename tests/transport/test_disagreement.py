@@ -1,8 +1,9 @@
 """Ranks that disagree get a prompt error that says where each one was, before any update."""
 
+import gc
 import os
 import signal
-import threading
+import subprocess
 import time
 
 import pytest
@@ -14,7 +15,7 @@ import twinshard
 from tests.parity import Case, Net, sharded, tokens, whole
 from tests.pool import DEVICE, Pool, run
 from twinshard.errors import RankMismatchError
-from twinshard.transport import watchdog
+from twinshard.transport import pulse, watchdog
 from twinshard.transport.groups import collect
 
 
@@ -113,27 +114,54 @@ def test_a_dead_rank():
     assert dead is None and "probably died" in first and "probably died" in last
 
 
-def _falling_silent():
-    watchdog.SILENCE_SECONDS = 1
+def _falling_silent(in_own_collective):
+    pulse.BEAT_SECONDS, pulse.SILENCE_SECONDS = 0.05, 1
     model = sharded()
     model(tokens()).backward()
+    time.sleep(0.3)
     pids = collect(os.getpid(), dist.group.WORLD)
-    if dist.get_rank() == 2:
-        os.kill(pids[2], signal.SIGSTOP)  # its sockets stay open, as behind a cut link
-    try:
-        model(tokens()).backward()
-    finally:
-        threading.Timer(1, os.kill, (pids[2], signal.SIGKILL)).start()
+    if dist.get_rank() == 1:
+        os.kill(pids[1], signal.SIGSTOP)  # its sockets stay open, as behind a cut link
+    subprocess.Popen(["sh", "-c", f"sleep 4; kill -9 {pids[1]}"])
+    if in_own_collective:
+        dist.all_reduce(torch.ones(1))
+    return _failure_of(lambda: model(tokens()).backward())
 
 
 def test_a_rank_that_falls_silent():
-    with Pool(3) as pool:
-        *others, silent = pool.run(_failure_of, _falling_silent, may_die=True, seconds=60)
-    assert silent is None and all("heard nothing from rank 2" in message for message in others), others
+    with Pool(2) as pool:
+        message, _ = pool.run(_falling_silent, False, may_die=True, seconds=60)
+    assert "heard nothing from rank 1" in message
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="an NCCL collective does not block the host")
+def test_a_rank_that_no_exception_can_reach_exits():
+    with Pool(2) as pool:
+        pool.run(_falling_silent, True, may_die=True, seconds=60)
+        pool.workers[0].join(5)
+        assert pool.workers[0].exitcode == 1
+
+
+def _outliving_a_model():
+    pulse.BEAT_SECONDS, pulse.SILENCE_SECONDS = 0.05, 0.5
+    model = sharded()
+    model(tokens()).backward()
+    if dist.get_rank():
+        del model
+        gc.collect()
+        time.sleep(1.5)
+    dist.all_reduce(total := torch.ones(1, device=DEVICE))
+    return total.item()
+
+
+def test_a_rank_that_has_dropped_its_model_is_not_silent():
+    with Pool(2) as pool:
+        assert pool.run(_outliving_a_model) == [2, 2]
 
 
 def _slow():
-    watchdog.TICK_SECONDS, watchdog.DEADLOCK_SECONDS, watchdog.SILENCE_SECONDS = 0.05, 0.2, 0.6
+    watchdog.TICK_SECONDS, watchdog.DEADLOCK_SECONDS = 0.05, 0.2
+    pulse.BEAT_SECONDS, pulse.SILENCE_SECONDS = 0.05, 0.6
     model = sharded()
     time.sleep(1.5 * dist.get_rank())
     model(tokens()).backward()

@@ -146,10 +146,10 @@ def _run_rank(
 
 
 def _join_job(function: Callable[..., Result], args: tuple[Any, ...]) -> Result:
-    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
-        return _call(function, args)
-    _end_with(os.getppid())
-    store = _launcher_store()
+    if dist.is_torchelastic_launched():
+        _end_with(os.getppid())
+    # Without a store that outlives the ranks, each tells its own error.
+    store = _launcher_store() if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" else dist.HashStore()
     store.delete_key(_NUM_ERRORS_KEY)  # torchrun keeps its store across restarts
     try:
         return _call(function, args)
@@ -175,6 +175,8 @@ def _launcher_store() -> dist.Store:
 def _describe(error: Exception) -> str:
     if isinstance(error, TwinshardError):
         return str(error)
+    if isinstance(error, RuntimeError) and "by peer" in str(error):  # Gloo has no type of its own for this
+        return f"rank {os.environ['RANK']} lost its connection to another rank. See that rank's log. Gloo says: {error}"
     return f"rank {os.environ['RANK']} failed:\n{traceback.format_exc().rstrip()}"
 
 

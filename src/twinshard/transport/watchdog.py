@@ -1,32 +1,26 @@
 """The watchdog: turns ranks that would wait for each other forever into an error that says where each one is.
 
 It costs one look at the rendezvous store per tick. A rank whose transfers have stalled raises an alarm
-there, all ranks answer with their position, and rank 0 judges. A rank that is merely slow still
-answers, and is never at fault. One that stops answering has lost its host or its link.
+there, all ranks answer with their position, and rank 0 judges. A rank that is merely slow is never at fault.
 """
 
 import json
 import logging
-import sys
 import threading
 import time
-import traceback
 import weakref
 from collections import defaultdict
-from pathlib import Path
 from typing import Protocol, TypedDict
 
-import torch
 import torch.distributed as dist
 
 from twinshard._torch import abort_process_groups, default_store
+from twinshard.transport.pulse import LIBRARIES, Pulse, main_thread_frames
 from twinshard.transport.streams import stop_thread
 
 TICK_SECONDS = 0.5
 DEADLOCK_SECONDS = 10.0  # how long every rank must be blocked before that counts as forever
-SILENCE_SECONDS = 120.0  # long, because a call that holds the interpreter's lock silences a healthy rank too
 REMEDY = "Every rank must build the same model, run the same blocks in the same order, and take as many batches."
-_LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]))
 
 log = logging.getLogger("twinshard")
 
@@ -52,11 +46,14 @@ class Watchdog:
     """Its threads end when the last sharded model lets go of it."""
 
     def __init__(self) -> None:
-        self._patrol = _Patrol()
-        for name, target in (("watchdog", self._patrol.run), ("listener", self._patrol.listen)):
-            thread = threading.Thread(target=target, name=f"twinshard {name}", daemon=True)
+        patrol = self._patrol = _Patrol()
+        pulse = Pulse(
+            patrol.store, patrol.stopped, lambda: [each.ranks for each in patrol.ledgers.values()], patrol.fail
+        )
+        for target in (patrol.run, pulse.beat, pulse.listen):
+            thread = threading.Thread(target=target, name=f"twinshard watchdog, {target.__name__}", daemon=True)
             thread.start()
-            weakref.finalize(self, stop_thread, thread, self._patrol.stopped.set)
+            weakref.finalize(self, stop_thread, thread, patrol.stopped.set)
 
     def watch(self, ledger: Watched) -> None:
         self._patrol.ledgers = self._patrol.ledgers | {f"{hash(ledger.ranks)}/{ledger.generation}": ledger}
@@ -66,70 +63,48 @@ class _Patrol:
     def __init__(self) -> None:
         self.ledgers: dict[str, Watched] = {}
         self.stopped = threading.Event()
-        self._store = dist.PrefixStore("twinshard", default_store())
+        self.store = dist.PrefixStore("twinshard", default_store())
         self._rank, self._size = dist.get_rank(), dist.get_world_size()
         # The store can outlive a run, so whatever it holds from before this alarm is old news.
-        self._first_alarm = self._answered = self._store.add("alarm", 0)
+        self._first_alarm = self._answered = self.store.add("alarm", 0)
         self._progress: object = None
         self._standstill: tuple[object, float] = (None, 0.0)
-        self._answers: dict[int, object] = {}  # the latest, of the next rank in each group that has stalled
-        self._silence: str | None = None  # a verdict for the others
 
     def run(self) -> None:
         try:
             while not self.stopped.wait(TICK_SECONDS):
                 self._tick()
         except dist.DistError:
-            self.stopped.set()  # the store's host is gone, and the transfers will say so
+            return  # the store's host is gone, and the transfers will say so
 
-    def listen(self) -> None:
-        """Find a next rank that says nothing all through a stall. A cut link blocks the store, so leave that alone.
-
-        It counts ticks rather than seconds, so that a pause of this process is not held against another.
-        """
-        heard: dict[str, tuple[object, float]] = {}
-        while not self.stopped.wait(TICK_SECONDS):
-            for key, ledger in self.ledgers.items():
-                other = self._next_rank(ledger)
-                signs, (before, seconds) = (ledger.num_entries, self._answers.get(other)), heard.get(key, (None, 0))
-                seconds = seconds + TICK_SECONDS if signs == before and ledger.is_waiting() else 0
-                heard[key] = (signs, seconds)
-                if seconds > SILENCE_SECONDS and ledger.failure is None:
-                    self._silence = verdict = (
-                        f"Rank {self._rank} has heard nothing from rank {other} for {SILENCE_SECONDS:g} s, while "
-                        "waiting for a transfer. A host or the network between them is probably down. "
-                        "Check both, and resume from the last checkpoint."
-                    )
-                    self.stopped.wait(4 * TICK_SECONDS)  # for the store to spread it, where that can be reached
-                    self._fail(verdict)
-
-    def _next_rank(self, ledger: Watched) -> int:
-        return ledger.ranks[(ledger.ranks.index(self._rank) + 1) % len(ledger.ranks)]
+    def fail(self, verdict: str) -> None:
+        log.error("%s", verdict)  # the main thread may be blocked where no exception can reach it
+        for ledger in self.ledgers.values():
+            ledger.failure = ledger.failure or verdict
+        if "nccl" in dist.get_backend_config():
+            abort_process_groups()  # frees a host that waits for a stuck kernel
 
     def _tick(self) -> None:
         ledgers = {key: ledger for key, ledger in self.ledgers.items() if ledger.failure is None}
-        waiting = [ledger for ledger in ledgers.values() if ledger.is_waiting()]
+        waiting = any(ledger.is_waiting() for ledger in ledgers.values())
         progress = [ledger.num_entries for ledger in ledgers.values()]
-        stalled, self._progress = waiting if progress == self._progress else [], progress
-        alarm = self._store.add("alarm", int(bool(stalled)))
-        for other in map(self._next_rank, stalled):
-            self._answers[other] = self._store.check([f"position/{other}"]) and self._store.get(f"position/{other}")
+        alarm = self.store.add("alarm", int(waiting and progress == self._progress))
+        self._progress = progress
         if alarm != self._answered:
             self._answered = alarm
             place, in_collective = _main_thread_place()
             entries = {key: _snapshot(ledger) for key, ledger in ledgers.items()}
-            position = Position(alarm=alarm, place=place, blocked=bool(waiting) or in_collective, ledgers=entries)
-            self._store.set(f"position/{self._rank}", json.dumps(position))
-            verdict, self._silence = self._silence or (self._judge(alarm) if self._rank == 0 else None), None
-            if verdict:
-                self._store.set("verdict", json.dumps([self._store.add("alarm", 1), verdict]))
+            position = Position(alarm=alarm, place=place, blocked=waiting or in_collective, ledgers=entries)
+            self.store.set(f"position/{self._rank}", json.dumps(position))
+            if self._rank == 0 and (verdict := self._judge(alarm)):
+                self.store.set("verdict", json.dumps([self.store.add("alarm", 1), verdict]))
             self._obey()
 
     def _judge(self, alarm: int) -> str | None:
         keys = [f"position/{rank}" for rank in range(self._size)]
-        if not self._store.check(keys):
+        if not self.store.check(keys):
             return None
-        positions: list[Position] = [json.loads(text) for text in self._store.multi_get(keys)]
+        positions: list[Position] = [json.loads(text) for text in self.store.multi_get(keys)]
         if any(position["alarm"] <= self._first_alarm for position in positions):
             return None
         if verdict := find_divergence(positions):
@@ -143,20 +118,12 @@ class _Patrol:
         return verdict if time.monotonic() - self._standstill[1] > DEADLOCK_SECONDS else None
 
     def _obey(self) -> None:
-        if not self._store.check(["verdict"]):
+        if not self.store.check(["verdict"]):
             return
-        alarm, verdict = json.loads(self._store.get("verdict"))
+        alarm, verdict = json.loads(self.store.get("verdict"))
         if alarm > self._first_alarm:
             self._first_alarm = alarm
-            self._fail(verdict)
-
-    def _fail(self, verdict: str) -> None:
-        if ledgers := [ledger for ledger in self.ledgers.values() if ledger.failure is None]:
-            log.error("%s", verdict)  # the main thread may be blocked where no exception can reach it
-            for ledger in ledgers:
-                ledger.failure = verdict
-            if "nccl" in dist.get_backend_config():
-                abort_process_groups()  # frees a host that waits for a stuck kernel
+            self.fail(verdict)
 
 
 def _snapshot(ledger: Watched) -> tuple[int, list[str]]:
@@ -167,9 +134,9 @@ def _snapshot(ledger: Watched) -> tuple[int, list[str]]:
 
 
 def _main_thread_place() -> tuple[str, bool]:
-    frames = list(traceback.walk_stack(sys._current_frames()[threading.main_thread().ident or 0]))
+    frames = main_thread_frames()
     lines = (f"{frame.f_code.co_filename}:{line}" for frame, line in frames)
-    place = next((line for line in lines if not line.startswith(_LIBRARIES)), "an unknown place")
+    place = next((line for line in lines if not line.startswith(LIBRARIES)), "an unknown place")
     innermost = frames[0][0].f_code
     in_collective = innermost.co_filename == dist.distributed_c10d.__file__
     return (f"torch.distributed.{innermost.co_name} at {place}" if in_collective else place), in_collective

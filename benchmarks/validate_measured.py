@@ -1,0 +1,120 @@
+"""Compare what `twinshard plan` predicts with real runs: three models, over three speeds of link, on two CPU ranks.
+
+    python benchmarks/validate_measured.py
+
+The ranks stand for two hosts, in a network namespace whose loopback `tc` limits (Linux, iproute2). The hardware's
+constants come from a matrix product, a copy and a transfer, measured apart. Nothing is fitted to the runs.
+"""
+
+import os
+import statistics
+import subprocess
+import sys
+import time
+from dataclasses import replace
+from functools import partial
+
+import torch
+import torch.distributed as dist
+from transformers import AutoConfig
+
+from twinshard.api import start_ranks
+from twinshard.cli.bench import models
+from twinshard.cli.bench.contenders import BY_NAME, Settings
+from twinshard.cli.bench.gauges import peak_memory, release_memory, timed
+from twinshard.cli.bench.results import aligned
+from twinshard.cli.bench.wires import Cluster
+from twinshard.cli.launch import launch
+from twinshard.cli.plan.dry_run import Batch, profile
+from twinshard.cli.plan.estimate import estimate
+from twinshard.cli.plan.hardware import Hardware
+from twinshard.cli.plan.traffic import Sharding
+from twinshard.plan.shapes import llama
+from twinshard.plan.simulator import simulate
+
+CPU = torch.device("cpu")
+LINKS_GBPS = (1, 3, 8)  # shared by both directions
+LLAMA = llama(layers=6, hidden=768, intermediate=2048, heads=12, key_value_heads=4, vocab=4096)
+QWEN = llama(layers=10, hidden=512, intermediate=1536, heads=8, key_value_heads=2, vocab=16000)
+GPT2 = {"n_layer": 5, "n_embd": 640, "n_head": 10, "vocab_size": 8000, "attn_pdrop": 0, "resid_pdrop": 0}
+MODELS = {
+    "Llama": (AutoConfig.for_model("llama", **LLAMA), 256, Settings()),
+    "Qwen2, tied, recomputed": (
+        AutoConfig.for_model("qwen2", **QWEN | {"tie_word_embeddings": True}),
+        256,
+        Settings(num_recomputed=10),
+    ),
+    "GPT-2, resident": (AutoConfig.for_model("gpt2", **GPT2), 384, Settings(num_resident=5)),
+}
+
+
+def median_seconds(work, count):
+    return statistics.median(timed(work, CPU)[0] for _ in range(count))
+
+
+def measure_hardware(gbps):
+    rows, weight, block = torch.randn(256, 768), torch.randn(32, 2048, 768), torch.ones(2, 2**24)
+
+    def exchange():
+        other = 1 - dist.get_rank()
+        for work in [dist.irecv(block[0], other), dist.isend(block[1], other)]:
+            work.wait()
+
+    matmul = 2 * len(rows) * weight.numel() / median_seconds(lambda: [rows @ each.t() for each in weight], 5)
+    copying = block.nbytes / median_seconds(partial(block[0].copy_, block[1]), 9)
+    start = time.process_time()
+    seconds = timed(exchange, CPU)[0]
+    busy = (time.process_time() - start) / seconds  # the kernel copies on the core that computes
+    each_way = 8e-9 * block[0].nbytes / seconds
+    return Hardware(
+        name=f"{gbps} Gbit/s",
+        memory_bytes=2**34,
+        peak_flops=matmul,
+        matmul_flops=matmul,
+        memory_bytes_per_second=copying,
+        kernel_seconds=median_seconds(lambda: [rows[0] + 1 for _ in range(5000)], 3) / 5000,
+        interference=busy,
+        uses_gloo=True,
+        cluster=Cluster(ranks_per_host=1, host_gbps=each_way, fabric_gbps=each_way, host_us=50, fabric_us=0),
+    )
+
+
+def measure_run(shape, num_tokens, settings):
+    contender = BY_NAME["twinshard"](models.blank(partial(models.causal_model, shape), CPU), settings, CPU)
+    tokens = torch.randint(64, (1, num_tokens))
+    step = partial(contender.step, [{"input_ids": tokens, "labels": tokens}])
+    step()
+    return median_seconds(step, 3), peak_memory(step, CPU)["allocated_bytes"], contender.plan()
+
+
+def compare():
+    start_ranks()
+    rows = []
+    for gbps in LINKS_GBPS:
+        if dist.get_rank() == 0:
+            limit = f"tc qdisc replace dev lo root tbf rate {gbps}gbit burst 512kb latency 500ms"
+            subprocess.run(limit.split(), check=True)
+        hardware = measure_hardware(gbps)
+        for name, (shape, num_tokens, settings) in MODELS.items():
+            shape.use_cache = False
+            seconds, peak_bytes, plan = measure_run(shape, num_tokens, replace(settings, ranks_per_host=1))
+            peak_bytes -= release_memory(CPU)  # the interpreter, and the kernels' caches
+            batch = Batch(seq_len=num_tokens, dtype=torch.float32, chunked_loss=False, on_cpu=True)
+            predicted = simulate(estimate(profile(shape, batch), hardware, Sharding(num_ranks=2)), plan)
+            times = [f"{seconds:.2f}", f"{predicted.seconds / seconds - 1:+.0%}"]
+            sizes = [f"{peak_bytes / 2**20:.0f}", f"{predicted.peak_bytes / peak_bytes - 1:+.1%}"]
+            rows.append([name, hardware.name, *times, *sizes])
+    return rows
+
+
+def main():
+    if "TWINSHARD_NAMESPACE" not in os.environ:
+        command = ["unshare", "--map-root-user", "--net", sys.executable, *sys.argv]
+        os.execvpe(command[0], command, os.environ | {"TWINSHARD_NAMESPACE": "1", "CUDA_VISIBLE_DEVICES": ""})
+    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+    header = ["model", "link", "measured, s", "error", "measured peak, MiB", "error"]
+    print("\n".join(aligned([header, *launch(compare, num_ranks=2)])))
+
+
+if __name__ == "__main__":
+    main()

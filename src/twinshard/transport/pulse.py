@@ -1,0 +1,82 @@
+"""The pulse: notices a rank that has lost its host or its link, whose sockets stay open and silent.
+
+Each rank counts up in the rendezvous store, and watches the count of the next rank in each of its groups.
+"""
+
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from types import FrameType
+
+import torch
+import torch.distributed as dist
+
+BEAT_SECONDS = 5.0
+SILENCE_SECONDS = 120.0  # long, because a call that holds the interpreter's lock silences a healthy rank too
+LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]))
+_NUM_BEATS_OF_GRACE = 4
+
+
+class Pulse:
+    """`beat` and `listen` each need a thread, because a cut link blocks the store too."""
+
+    def __init__(
+        self,
+        store: dist.Store,
+        stopped: threading.Event,
+        groups: Callable[[], Iterable[Sequence[int]]],
+        fail: Callable[[str], None],
+    ) -> None:
+        self._store, self._stopped, self._groups, self._fail = store, stopped, groups, fail
+        self._rank = dist.get_rank()
+        self._counts: dict[int, int] = {}  # 0 for a rank that has no pulse yet, or no sharded model any more
+
+    def beat(self) -> None:
+        try:
+            while not self._stopped.is_set():
+                others = {ranks[(ranks.index(self._rank) + 1) % len(ranks)] for ranks in self._groups()}
+                # Its own count comes first: where that stands still, the others may be well.
+                self._counts = {
+                    rank: self._store.add(f"pulse/{rank}", int(rank == self._rank)) for rank in (self._rank, *others)
+                }
+                self._stopped.wait(BEAT_SECONDS)
+            if threading.main_thread().is_alive() and dist.is_initialized():  # else the store may be gone
+                self._store.set(f"pulse/{self._rank}", "0")
+        except dist.DistError:
+            self._counts = {}  # the store's host has closed it, and the transfers will say so
+
+    def listen(self) -> None:
+        """It counts beats rather than seconds, so that a pause of this process is not held against another."""
+        heard: dict[tuple[int, int], float] = {}  # for how long, by (rank, count)
+        while not self._stopped.wait(BEAT_SECONDS):
+            counts = self._counts.items() if _may_be_waiting() else ()
+            heard = {(other, count): heard.get((other, count), 0) + BEAT_SECONDS for other, count in counts if count}
+            for (other, _), seconds in heard.items():
+                if seconds > SILENCE_SECONDS:
+                    self._give_up(other)
+                    return
+
+    def _give_up(self, other: int) -> None:
+        source = "the rendezvous store" if other == self._rank else f"rank {other}"
+        self._fail(
+            f"Rank {self._rank} has heard nothing from {source} for {SILENCE_SECONDS:g} s. A host or the network "
+            "between them is probably down. Check both, and resume from the last checkpoint."
+        )
+        # No exception reaches a thread inside a collective, which would hold its host until the group's timeout.
+        before = main_thread_frames()
+        if not self._stopped.wait(_NUM_BEATS_OF_GRACE * BEAT_SECONDS) and main_thread_frames() == before:
+            os._exit(1)
+
+
+def main_thread_frames() -> list[tuple[FrameType, int]]:
+    """With their line numbers, the innermost first."""
+    return list(traceback.walk_stack(sys._current_frames()[threading.main_thread().ident or 0]))
+
+
+def _may_be_waiting() -> bool:
+    """A barrier is how a program says that another rank may take its time."""
+    codes = [frame.f_code for frame, _ in main_thread_frames()]
+    return any(code.co_filename.startswith(LIBRARIES) for code in codes) and "barrier" not in codes[0].co_name
