@@ -22,6 +22,7 @@ from twinshard.api import start_ranks
 from twinshard.cli.bench import models
 from twinshard.cli.bench.contenders import BY_NAME, Settings
 from twinshard.cli.bench.gauges import peak_memory, release_memory, timed
+from twinshard.cli.bench.race import announce
 from twinshard.cli.bench.results import aligned
 from twinshard.cli.bench.wires import Cluster
 from twinshard.cli.launch import launch
@@ -31,12 +32,14 @@ from twinshard.cli.plan.hardware import Hardware
 from twinshard.cli.plan.traffic import Sharding
 from twinshard.plan.shapes import llama
 from twinshard.plan.simulator import simulate
+from twinshard.transport import groups
 
 CPU = torch.device("cpu")
 LINKS_GBPS = (1, 3, 8)  # shared by both directions
 LLAMA = llama(layers=6, hidden=768, intermediate=2048, heads=12, key_value_heads=4, vocab=4096)
 QWEN = llama(layers=10, hidden=512, intermediate=1536, heads=8, key_value_heads=2, vocab=16000)
 GPT2 = {"n_layer": 5, "n_embd": 640, "n_head": 10, "vocab_size": 8000, "attn_pdrop": 0, "resid_pdrop": 0}
+GPT2 |= {"bos_token_id": 0, "eos_token_id": 0}
 MODELS = {
     "Llama": (AutoConfig.for_model("llama", **LLAMA), 256, Settings()),
     "Qwen2, tied, recomputed": (
@@ -53,19 +56,32 @@ def median_seconds(work, count):
 
 
 def measure_hardware(gbps):
-    rows, weight, block = torch.randn(256, 768), torch.randn(32, 2048, 768), torch.ones(2, 2**24)
+    rows, weights = torch.randn(256, 768, requires_grad=True), torch.randn(12, 2048, 768).requires_grad_().unbind()
+    block, other = torch.ones(2, 16, 2**19), 1 - dist.get_rank()
 
-    def exchange():
-        other = 1 - dist.get_rank()
-        for work in [dist.irecv(block[0], other), dist.isend(block[1], other)]:
+    def multiply():  # the three products of a linear layer
+        for weight in weights:
+            output = rows @ weight.t()
+            torch.autograd.grad(output, (rows, weight), output.detach())
+
+    def exchange(meanwhile=int):
+        works = [dist.irecv(row, other) for row in block[0]] + [dist.isend(row, other) for row in block[1]]
+        meanwhile()
+        for work in works:
             work.wait()
 
-    matmul = 2 * len(rows) * weight.numel() / median_seconds(lambda: [rows @ each.t() for each in weight], 5)
-    copying = block.nbytes / median_seconds(partial(block[0].copy_, block[1]), 9)
-    start = time.process_time()
-    seconds = timed(exchange, CPU)[0]
-    busy = (time.process_time() - start) / seconds  # the kernel copies on the core that computes
-    each_way = 8e-9 * block[0].nbytes / seconds
+    multiplying, sending = median_seconds(multiply, 5), median_seconds(exchange, 3)
+    # The kernel copies on the cores that compute. With enough products to hide the transfer, that is all it costs.
+    repeats = max(groups.collect(int(1.5 * sending / multiplying) + 1, dist.group.WORLD))
+
+    def compute():
+        for _ in range(repeats):
+            multiply()
+
+    busy = statistics.median(timed(partial(exchange, compute), CPU)[0] - timed(compute, CPU)[0] for _ in range(5))
+    busy, each_way = max(busy / sending, 0), 8e-9 * block[0].nbytes / sending
+    matmul = 6 * len(rows) * sum(weight.numel() for weight in weights) / multiplying
+    copying = block.nbytes / median_seconds(lambda: [row * 2 for row in block[1]], 9)
     return Hardware(
         name=f"{gbps} Gbit/s",
         memory_bytes=2**34,
@@ -83,7 +99,8 @@ def measure_run(shape, num_tokens, settings):
     contender = BY_NAME["twinshard"](models.blank(partial(models.causal_model, shape), CPU), settings, CPU)
     tokens = torch.randint(64, (1, num_tokens))
     step = partial(contender.step, [{"input_ids": tokens, "labels": tokens}])
-    step()
+    for _ in range(2):
+        step()
     return median_seconds(step, 3), peak_memory(step, CPU)["allocated_bytes"], contender.plan()
 
 
@@ -95,6 +112,9 @@ def compare():
             limit = f"tc qdisc replace dev lo root tbf rate {gbps}gbit burst 512kb latency 500ms"
             subprocess.run(limit.split(), check=True)
         hardware = measure_hardware(gbps)
+        announce(
+            f"{hardware.name}: {hardware.matmul_flops / 1e9:.0f} GFLOP/s, interference {hardware.interference:.2f}"
+        )
         for name, (shape, num_tokens, settings) in MODELS.items():
             shape.use_cache = False
             seconds, peak_bytes, plan = measure_run(shape, num_tokens, replace(settings, ranks_per_host=1))

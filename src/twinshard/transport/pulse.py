@@ -4,19 +4,15 @@ Each rank counts up in the rendezvous store, and watches the count of the next r
 """
 
 import os
-import sys
 import threading
-import traceback
 from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
-from types import FrameType
 
-import torch
 import torch.distributed as dist
+
+from twinshard.transport.stacks import main_thread_frames
 
 BEAT_SECONDS = 5.0
 SILENCE_SECONDS = 120.0  # long, because a call that holds the interpreter's lock silences a healthy rank too
-LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]))
 _NUM_BEATS_OF_GRACE = 4
 
 
@@ -52,8 +48,9 @@ class Pulse:
         """It counts beats rather than seconds, so that a pause of this process is not held against another."""
         heard: dict[tuple[int, int], float] = {}  # for how long, by (rank, count)
         while not self._stopped.wait(BEAT_SECONDS):
-            counts = self._counts.items() if _may_be_waiting() else ()
-            heard = {(other, count): heard.get((other, count), 0) + BEAT_SECONDS for other, count in counts if count}
+            heard = {latest: heard.get(latest, 0) + BEAT_SECONDS for latest in self._counts.items() if latest[1]}
+            if max(heard.values(), default=0) > 2 * BEAT_SECONDS and not _may_be_waiting():
+                heard = {}
             for (other, _), seconds in heard.items():
                 if seconds > SILENCE_SECONDS:
                     self._give_up(other)
@@ -71,12 +68,7 @@ class Pulse:
             os._exit(1)
 
 
-def main_thread_frames() -> list[tuple[FrameType, int]]:
-    """With their line numbers, the innermost first."""
-    return list(traceback.walk_stack(sys._current_frames()[threading.main_thread().ident or 0]))
-
-
 def _may_be_waiting() -> bool:
     """A barrier is how a program says that another rank may take its time."""
-    codes = [frame.f_code for frame, _ in main_thread_frames()]
-    return any(code.co_filename.startswith(LIBRARIES) for code in codes) and "barrier" not in codes[0].co_name
+    frames = main_thread_frames()
+    return any(frame.is_in_library for frame in frames) and "barrier" not in frames[0].function

@@ -15,7 +15,8 @@ from typing import Protocol, TypedDict
 import torch.distributed as dist
 
 from twinshard._torch import abort_process_groups, default_store
-from twinshard.transport.pulse import LIBRARIES, Pulse, main_thread_frames
+from twinshard.transport.pulse import Pulse
+from twinshard.transport.stacks import main_thread_frames
 from twinshard.transport.streams import stop_thread
 
 TICK_SECONDS = 0.5
@@ -135,11 +136,10 @@ def _snapshot(ledger: Watched) -> tuple[int, list[str]]:
 
 def _main_thread_place() -> tuple[str, bool]:
     frames = main_thread_frames()
-    lines = (f"{frame.f_code.co_filename}:{line}" for frame, line in frames)
-    place = next((line for line in lines if not line.startswith(LIBRARIES)), "an unknown place")
-    innermost = frames[0][0].f_code
-    in_collective = innermost.co_filename == dist.distributed_c10d.__file__
-    return (f"torch.distributed.{innermost.co_name} at {place}" if in_collective else place), in_collective
+    place = next((f"{frame.file}:{frame.line}" for frame in frames if not frame.is_in_library), "an unknown place")
+    if frames and frames[0].file == dist.distributed_c10d.__file__:
+        return f"torch.distributed.{frames[0].function} at {place}", True
+    return place, False
 
 
 def find_divergence(positions: list[Position]) -> str | None:
