@@ -29,7 +29,7 @@ def _census():
 
 def _check_flat():
     model = sharded(Short(), recompute=1)
-    optimizer, counts = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.5, foreach=True), {}
+    optimizer, counts = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.5), {}
     for step in range(500):
         with torch.set_grad_enabled(step % 5 > 0), model.no_sync() if step % 5 == 2 else torch.enable_grad():
             loss = model(tokens(), step)

@@ -192,6 +192,9 @@ def _check_stock_checkpoint(folder):
     assert_same(resumed.model, stock.model, atol=1e-5, start=weights(llama()))
 
 
+@pytest.mark.skipif(
+    DEVICE == "cpu" and transformers.__version__.startswith("5.17"), reason="its own resume fails on several CPU ranks"
+)
 def test_a_stock_checkpoint_resumes(tmp_path):
     run_isolated(_check_stock_checkpoint, tmp_path)
 

@@ -114,15 +114,20 @@ def test_a_dead_rank():
     assert dead is None and "probably died" in first and "probably died" in last
 
 
+def _quicken_pulse():
+    pulse.BEAT_SECONDS, pulse.SILENCE_SECONDS = 0.1, 1.5
+    gc.freeze()  # a walk over every imported package would hold the interpreter's lock
+
+
 def _falling_silent(in_own_collective):
-    pulse.BEAT_SECONDS, pulse.SILENCE_SECONDS = 0.05, 1
+    _quicken_pulse()
     model = sharded()
     model(tokens()).backward()
-    time.sleep(0.3)
+    time.sleep(0.5)
     pids = collect(os.getpid(), dist.group.WORLD)
     if dist.get_rank() == 1:
         os.kill(pids[1], signal.SIGSTOP)  # its sockets stay open, as behind a cut link
-    subprocess.Popen(["sh", "-c", f"sleep 4; kill -9 {pids[1]}"])
+    subprocess.Popen(["sh", "-c", f"sleep 5; kill -9 {pids[1]}"])
     if in_own_collective:
         dist.all_reduce(torch.ones(1))
     return _failure_of(lambda: model(tokens()).backward())
@@ -143,13 +148,13 @@ def test_a_rank_that_no_exception_can_reach_exits():
 
 
 def _outliving_a_model():
-    pulse.BEAT_SECONDS, pulse.SILENCE_SECONDS = 0.05, 0.5
+    _quicken_pulse()
     model = sharded()
     model(tokens()).backward()
     if dist.get_rank():
         del model
         gc.collect()
-        time.sleep(1.5)
+        time.sleep(2.5)
     dist.all_reduce(total := torch.ones(1, device=DEVICE))
     return total.item()
 
@@ -161,9 +166,9 @@ def test_a_rank_that_has_dropped_its_model_is_not_silent():
 
 def _slow():
     watchdog.TICK_SECONDS, watchdog.DEADLOCK_SECONDS = 0.05, 0.2
-    pulse.BEAT_SECONDS, pulse.SILENCE_SECONDS = 0.05, 0.6
+    _quicken_pulse()
     model = sharded()
-    time.sleep(1.5 * dist.get_rank())
+    time.sleep(2.5 * dist.get_rank())
     model(tokens()).backward()
     return whole(model.head.weight.grad).sum().item()
 

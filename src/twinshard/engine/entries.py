@@ -53,6 +53,10 @@ class Entry:
 
     def below(self) -> Iterator["Entry"]:
         """This entry and those of its submodules, made if need be. A module on another mesh is another model."""
+        # Where `torch.compile` has wrapped a block, gathering around the wrapper keeps the graph inside it whole.
+        inner = Entry.of(self.module._orig_mod) if "_orig_mod" in self.module._modules else None  # type: ignore[arg-type]
+        if inner and inner.mark and inner.mark.is_block:
+            self.mark, inner.mark = inner.mark, None
         yield self
         assert self.root.mark is not None
         for child in self.module.children():

@@ -91,12 +91,13 @@ def _tokenise_chat(chat: Chat, tokenizer: Any) -> Tokens:
 
     whole = render(chat.messages)
     check_characters(whole, chat.place)
+    encoded = tokenizer(whole, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+    starts, ends = np.array(encoded["offset_mapping"]).T
     if re.search(r"\{%-?\s*generation\s*-?%\}", template):  # the template marks its replies itself
-        encoded = render(chat.messages, tokenize=True, return_dict=True, return_assistant_tokens_mask=True)
-        is_reply = np.array(encoded["assistant_masks"], bool)
+        marked = render(chat.messages, tokenize=True, return_dict=True, return_assistant_tokens_mask=True)
+        # transformers 5.17 marks only the first token of a last character that takes several.
+        is_reply = np.isin(starts, starts[np.array(marked["assistant_masks"], bool)])
     else:
-        encoded = tokenizer(whole, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-        starts, ends = np.array(encoded["offset_mapping"]).T
         is_reply = np.zeros(len(starts), bool)
         for start, end in _reply_spans(chat, whole, render):
             is_reply |= (starts < end) & ((ends > start) | (starts >= start))
