@@ -2,7 +2,7 @@
 
     python benchmarks/trainer.py
 
-Each trainer takes turns with the plain loop, step by step. The model is a 53M-parameter Llama with 256 tokens a rank.
+Each trainer takes turns with the plain loop, step by step. The model is a 57M-parameter Llama with 256 tokens a rank.
 The exit status is 1 if the losses differ.
 """
 
