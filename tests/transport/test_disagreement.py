@@ -3,7 +3,9 @@
 import gc
 import os
 import signal
+import socket
 import subprocess
+import threading
 import time
 
 import pytest
@@ -162,6 +164,28 @@ def _outliving_a_model():
 def test_a_rank_that_has_dropped_its_model_is_not_silent():
     with Pool(2) as pool:
         assert pool.run(_outliving_a_model) == [2, 2]
+
+
+def _beats_during_a_wait():
+    pulse.BEAT_SECONDS = 0.02
+    listener = socket.create_server(("127.0.0.1", 0))
+    port = listener.getsockname()[1]
+    store = dist.TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())
+    other, stopped = store.clone(), threading.Event()
+    threading.Thread(target=pulse.Pulse(dist.PrefixStore("p", store), stopped, list, print).beat).start()
+
+    def answer():
+        while other.add("p/pulse/0", 0) < 10:
+            time.sleep(0.02)
+        other.set("late", "here")
+
+    threading.Thread(target=answer, daemon=True).start()
+    return store.get("late")
+
+
+def test_the_pulse_goes_on_while_the_main_thread_waits_in_the_store():
+    with Pool(1) as pool:
+        assert pool.run(_beats_during_a_wait, seconds=20) == [b"here"]
 
 
 def _slow():

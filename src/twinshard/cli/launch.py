@@ -29,6 +29,7 @@ _ERROR_KEY = "twinshard/first-error"
 _NUM_ERRORS_KEY = "twinshard/num-errors"
 _POLL_SECONDS = 0.05
 _CLAIM_SECONDS = 10.0
+_EXIT_SECONDS = 20
 # A failed rank stays this long, so that the cause is seen before the broken connections that it leaves.
 _LINGER_SECONDS = 1.0
 
@@ -154,6 +155,8 @@ def _join_job(function: Callable[..., Result], args: tuple[Any, ...]) -> Result:
     try:
         return _call(function, args)
     except Exception as error:
+        if dist.is_torchelastic_launched():
+            signal.alarm(_EXIT_SECONDS)  # a normal exit may wait for collectives that never end
         if _claim(store, description := _describe(error)):
             raise TwinshardError(description) from None
         time.sleep(_LINGER_SECONDS)

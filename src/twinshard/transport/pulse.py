@@ -26,7 +26,9 @@ class Pulse:
         groups: Callable[[], Iterable[Sequence[int]]],
         fail: Callable[[str], None],
     ) -> None:
-        self._store, self._stopped, self._groups, self._fail = store, stopped, groups, fail
+        # The main thread holds the shared connection for as long as it waits in the store, as `new_group` does.
+        self._store = store.clone()  # type: ignore[attr-defined]
+        self._stopped, self._groups, self._fail = stopped, groups, fail
         self._rank = dist.get_rank()
         self._counts: dict[int, int] = {}  # 0 for a rank that has no pulse yet, or no sharded model any more
 
