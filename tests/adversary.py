@@ -7,12 +7,14 @@ before each job. On both, memory that a transfer is free to overwrite is filled 
 import random
 from collections import deque
 from contextlib import contextmanager
+from functools import partial
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
 
 from twinshard.engine import buffers, executor
-from twinshard.transport import streams
+from twinshard.transport import comparison, streams
 
 NAN_BYTE = 0xFF  # repeated, it is a NaN in every floating-point format
 
@@ -61,6 +63,31 @@ class AdversarialCuda(streams.CudaStream):
         return event
 
 
+class LateComparison:
+    """As on a GPU that is far behind its host: the answer is there only for a host that waits, or has caught up."""
+
+    def __init__(self, pairs, device, queue):
+        self.flags, self.queue = comparison.unequal(pairs), queue
+        queue.pending.append(self)
+
+    def is_ready(self):
+        return self not in self.queue.pending
+
+    def differences(self):
+        if not self.is_ready():
+            self.queue.num_waits += 1
+            self.queue.pending.clear()
+        return self.flags.tolist()
+
+
+@contextmanager
+def late_comparisons():
+    """Yield the device's queue. `num_waits` counts the host's waits, and clearing `pending` lets it catch up."""
+    queue = SimpleNamespace(pending=[], num_waits=0)
+    with mock.patch.object(comparison, "compare", partial(LateComparison, queue=queue)):
+        yield queue
+
+
 @contextmanager
 def adversarial_streams(seed=0):
     take = buffers.Buffer.take
@@ -76,7 +103,11 @@ def adversarial_streams(seed=0):
             lease.memory.data.fill_(NAN_BYTE)
         return lease
 
-    with mock.patch.object(streams, "new_stream", new_stream), mock.patch.object(buffers.Buffer, "take", poisoned_take):
+    with (
+        mock.patch.object(streams, "new_stream", new_stream),
+        mock.patch.object(buffers.Buffer, "take", poisoned_take),
+        late_comparisons(),
+    ):
         yield
 
 

@@ -1,7 +1,10 @@
 """Every private torch name that twinshard uses, and the differences between torch versions."""
 
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import cache
+from itertools import product
 from typing import Any, TypeVar
 
 import torch
@@ -24,7 +27,6 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 foreach_add_ = torch._foreach_add_
 foreach_div_ = torch._foreach_div_
 has_storage = torch._C._has_storage
-_NUM_PASSING_REFERENCES = 2 if torch.__version__ < "2.12" else 1  # Python's, and in torch 2.11 autograd's
 
 
 def foreach_copy_(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
@@ -36,26 +38,56 @@ def num_references(storage: torch.UntypedStorage) -> int:
     return torch._C._storage_Use_Count(storage._cdata)
 
 
-def is_only_reference(gradient: Any) -> bool:
-    """Whether a gradient that autograd passed to a Python function shares its memory with nothing else."""
-    owners = 2 + (gradient._base is not None)  # the tensor, the storage object made here, and a view's base
-    return gradient._use_count() <= _NUM_PASSING_REFERENCES and num_references(gradient.untyped_storage()) <= owners
+@cache
+def counts_references(device: torch.device) -> bool:
+    """Whether reference counts show aliases on this device. If not, every tensor is taken to have one."""
+    memory = torch.empty(8, dtype=torch.uint8, device=device)
+    storage = memory.untyped_storage()[0:8]
+    tensor = memory.new_empty(0).set_(storage)
+    alone, counts = num_references(storage), []
+    for make in (torch.Tensor.detach, torch.Tensor.data.__get__, lambda tensor: tensor[1:]):  # type: ignore[attr-defined]
+        alias = make(tensor)
+        counts.append(num_references(storage))
+        del alias
+    return min(counts) > alone == num_references(storage) and tensor.data_ptr() == memory.data_ptr()
 
 
-def seal(tensor: torch.Tensor) -> None:
-    """Make `is_sealed` true until anything asks for write access to the tensor's memory.
+def gradient_references(grads: Sequence[Any]) -> list[tuple[int, ...]]:
+    """Count all that holds each gradient, its memory or its base. Call it first thing in a function's `backward`."""
 
-    A lazy clone marks the storage copy-on-write. With the clone gone, the next write copies nothing and only
-    clears the mark. Unlike a version counter, that sees `.data` edits, fused optimizers and collectives.
-    """
-    try:
-        torch._lazy_clone(tensor)
-    except RuntimeError:
-        return  # memory that torch's own allocator does not own never counts as unchanged
+    def count(tensor: Any) -> tuple[int, ...]:
+        if tensor is None or not has_storage(tensor):
+            return ()
+        return tensor._use_count(), sys.getrefcount(tensor), num_references(tensor.untyped_storage())
+
+    return [(*count(grad), *count(getattr(grad, "_base", None))) for grad in grads]
 
 
-def is_sealed(tensor: torch.Tensor) -> bool:
-    return torch._C._is_cow_tensor(tensor) or not tensor.numel()  # type: ignore[attr-defined]
+@cache
+@torch.inference_mode(False)
+@torch.enable_grad()
+def unshared_gradient_references(device: torch.device) -> frozenset[tuple[int, ...]]:
+    """What `gradient_references` gives on this device for a gradient that only autograd holds, if that can be told."""
+    seen: list[tuple[int, ...]] = []
+    kept: list[torch.Tensor] = []
+
+    class Probe(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, x: torch.Tensor) -> torch.Tensor:
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx: Any, *grads: torch.Tensor) -> None:
+            seen.extend(gradient_references(grads))
+
+    keepers = (None, kept.append, lambda grad: kept.append(grad.detach()), lambda grad: kept.append(grad[1:]))
+    for keep, is_view in product(keepers, (False, True)):
+        x = torch.ones(2, 2, device=device, requires_grad=True)
+        y = Probe.apply(x).t() if is_view else Probe.apply(x)
+        if keep:
+            y.register_hook(keep)
+        torch.autograd.grad(y.neg(), x, torch.ones_like(x), allow_unused=True)
+    return frozenset(seen[:2]).difference(seen[2:])
 
 
 # DTensors

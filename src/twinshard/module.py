@@ -1,6 +1,7 @@
 """What a sharded module can do: FSDP2's `FSDPModule` methods, which other libraries call, and `no_sync`."""
 
 import copy
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -104,6 +105,8 @@ class ShardedModule(FSDPModule):
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         self.reshard()
+        if (engine := self._entry.engine) is not None and engine.is_idle and engine.checks.has_failed(wait=True):
+            raise TwinshardError(engine.checks.take_failure(lambda own: [own]))  # A GPU had not told us yet.
         return super().state_dict(*args, **kwargs)  # type: ignore[misc]
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
@@ -132,10 +135,9 @@ class ShardedModule(FSDPModule):
 
     def reshard(self) -> None:
         if (entry := Entry.of(cast(nn.Module, self))) and entry.site is not None:
-            entry.site.engine.reshard()
+            entry.reshard()
 
     def reset_iter_state(self) -> None:
-        self._get_fsdp_state().abandon()
         self.reshard()
 
     def set_requires_gradient_sync(self, requires_gradient_sync: bool, *, recurse: bool = True) -> None:
@@ -192,27 +194,30 @@ class _ForwardMethods:
     """What torch's `register_fsdp_forward_method` calls before and after a method."""
 
     def __init__(self) -> None:
-        self._calls: list[tuple[Entry, Call]] = []
+        self._calls: list[tuple[Entry, Call, bool]] = []  # The flag says whether the call is the outermost.
 
     def _pre_forward(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        if root_entry(module).override is not None:
+        root = root_entry(module)
+        if root.override is not None:
             return args, kwargs
         entry = Entry.install(module)
+        if is_outermost := not root.guard.is_inside():
+            self._calls.clear()
+            entry.begin_pass()
+            root.guard.method_frame = sys._getframe(1)
         site = entry.ready_site()
-        site.engine.begin_call((args, kwargs))
-        self._calls.append((entry, Call(site, None)))
+        site.engine.begin_call((args, kwargs), site.expected_units)
+        self._calls.append((entry, Call(site, None), is_outermost))
         return entry.cast_inputs((args, kwargs))
 
-    def _post_forward(self, module: object, args: Any, output: Any, *, failed: bool = False) -> Any:
+    def _post_forward(self, module: object, args: Any, output: Any) -> Any:
         if not self._calls:
             return output
-        entry, call = self._calls.pop()
+        entry, call, is_outermost = self._calls.pop()
         try:
-            call.close(output, failed=failed)
+            call.close(output, failed=False)
         finally:
-            call.site.engine.end_call(failed=failed)
+            call.site.engine.end_call(failed=False)
+        if is_outermost:
+            entry.root.guard.forward_thread = entry.root.guard.method_frame = None
         return entry.cast_output(output)
-
-    def abandon(self) -> None:
-        while self._calls:
-            self._post_forward(None, (), None, failed=True)

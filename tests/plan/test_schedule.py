@@ -4,7 +4,7 @@ import pytest
 
 from tests.plan.verifier import first_fault
 from twinshard.plan.order import Order
-from twinshard.plan.schedule import Drop, Fill, Finish, Need, Reduce, State, advance
+from twinshard.plan.schedule import Drop, Fill, Finish, Need, Reduce, State, Verify, advance
 
 BLOCKS = range(1, 7)
 
@@ -50,6 +50,8 @@ def random_run(seed):
             pinned = frozenset(some(in_use, 3))
             run(Need((unit,), tuple(some(BLOCKS, 4)), pinned))
             in_use = pinned | {unit}
+        elif draw < 0.62:
+            run(Verify(frozenset(some(run.state.kept(), 6))))
         elif draw < 0.85:
             run(
                 Reduce(

@@ -35,6 +35,8 @@ def first_fault(steps):
                 memory = reading = {buffer for buffer, unit in holder.items() if unit in units}
                 if sorted(holder[buffer] for buffer in reading) != sorted(units):
                     return f"{trigger} finds {holder}"
+            elif operation.kind == "verify":
+                memory = {"shards", *(buffer for buffer, unit in holder.items() if unit in trigger.units)}
             elif operation.kind == "fill":
                 memory, fills[operation.buffer] = {operation.buffer}, operation.unit
             else:

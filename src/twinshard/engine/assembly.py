@@ -12,6 +12,7 @@ from twinshard.engine.budget import Budgeter
 from twinshard.engine.calls import Site
 from twinshard.engine.engine import Engine
 from twinshard.engine.gradients import Switches
+from twinshard.engine.guard import Guard
 from twinshard.engine.optimizers import watch_optimizers
 from twinshard.engine.shards import check_agreement
 from twinshard.engine.structure import Structure
@@ -29,7 +30,9 @@ class Mark:
     divide_factor: float | None = None
 
 
-def assemble(root: nn.Module, marks: Mapping[nn.Module, Mark], switches: Switches) -> dict[nn.Module, Site]:
+def assemble(
+    root: nn.Module, marks: Mapping[nn.Module, Mark], switches: Switches, guard: Guard
+) -> dict[nn.Module, Site]:
     options = _model_options(root, marks)
     transport = Transport(
         options.mesh, route=options.route, ranks_per_host=options.ranks_per_host, register=options.register_buffers
@@ -44,7 +47,7 @@ def assemble(root: nn.Module, marks: Mapping[nn.Module, Mark], switches: Switche
     ]
     check_agreement(options.describe() + facts, options.mesh)
 
-    engine = Engine(structure, transport, options, switches)
+    engine = Engine(structure, transport, options, switches, guard)
     engine.adopt(options.plan_for(len(structure.blocks)))
     if marks[root].is_block is None:
         follow_marks(engine, marks)

@@ -26,6 +26,11 @@ class Site(NamedTuple):
     has_blocks: bool  # is a block or contains one
     weight: Member | None  # if it is a plain `nn.Linear`
 
+    @property
+    def expected_units(self) -> frozenset[int] | None:
+        """What a call will probably need. None stands for all units."""
+        return None if self.has_blocks and self.module not in self.engine.choices else self.units
+
 
 class Call:
     """From its construction until `close`, the site's weights are whole and autograd saves through a `Saver`."""
@@ -35,7 +40,7 @@ class Call:
         self.site, engine = site, site.engine
         engine.hold(site.units, prefetch=site.has_blocks)
         try:
-            saver = Saver(site.name, engine.uses, engine.resume)
+            saver = Saver(site.name, engine.uses, partial(engine.resume, engine.thread))
             saver.on_save = engine.observer.call_begins(site.module)
             push_saved_tensor_hooks(saver.pack, saver.unpack)
         except BaseException:
@@ -55,7 +60,7 @@ class Call:
 @uncompiled(callees=False)
 def call(site: Site, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     engine, failed = site.engine, True
-    engine.begin_call((args, kwargs))
+    engine.begin_call((args, kwargs), site.expected_units)
     try:
         choice = engine.choices.get(site.module)
         gauge = engine.observer.call_enters(site.module, (args, kwargs))

@@ -1,16 +1,27 @@
 """The engine of one model: keeps units gathered while they are in use, and brackets each forward and backward pass."""
 
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext, suppress
+from functools import partial
+from itertools import compress
+from threading import get_ident
 from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
 
-from twinshard._torch import call_after_backward, graph_task_id, profiler_range, uncompiled
+from twinshard._torch import (
+    call_after_backward,
+    graph_task_id,
+    profiler_range,
+    uncompiled,
+    unshared_gradient_references,
+)
+from twinshard.engine.checks import WRITTEN_BEFORE_BACKWARD, WRITTEN_IN_FORWARD, PendingChecks, compare_with_shards
 from twinshard.engine.executor import Executor
 from twinshard.engine.gradients import Gradients, Switches
+from twinshard.engine.guard import Guard, refuse_second_thread
 from twinshard.engine.linear import Tape
 from twinshard.engine.structure import Structure
 from twinshard.engine.units import Form, Member, Unit
@@ -19,13 +30,17 @@ from twinshard.errors import RankMismatchError, TwinshardError
 from twinshard.options import Options
 from twinshard.plan.choices import Plan
 from twinshard.plan.order import Order
-from twinshard.plan.schedule import Drop, Finish, Need, Units
+from twinshard.plan.schedule import Drop, Finish, Need, Units, Verify
 from twinshard.transport.transport import Transport
 
 if TYPE_CHECKING:
     from twinshard.engine.budget import Budgeter
 
 engines: "weakref.WeakSet[Engine]" = weakref.WeakSet()
+
+# The host waits for the checks of this many passes in each direction. A program that writes where it should not
+# mostly does so from the start, and so learns of it before any update.
+_NUM_AWAITED_PASSES = 3
 
 
 class Observer:
@@ -48,7 +63,9 @@ class Observer:
 
 
 class Engine:
-    def __init__(self, structure: Structure, transport: Transport, options: Options, switches: Switches) -> None:
+    def __init__(
+        self, structure: Structure, transport: Transport, options: Options, switches: Switches, guard: Guard
+    ) -> None:
         self.structure, self.transport, self.options = structure, transport, options
         self.units = structure.units
         self.executor = Executor(self.units, transport, fp8=options.gather_dtype is not None)
@@ -64,21 +81,29 @@ class Engine:
         self._order = Order([unit.number for unit in self.units if unit.kind == "block"])
         self._num_calls = 0
         self._resumed: Units = frozenset()
-        self._unsharded: Units = frozenset()
+        self.unsharded: Units = frozenset()
         self._in_backward = False
-        self._unchecked = {unit.number for unit in self.units if unit.kind != "block" or not options.gather_dtype}
+        self.guard, self.checks = guard, PendingChecks()
+        self.updated: set[int] = set()  # the units that an optimizer has written since the last pass began
+        self._unverified: Units = frozenset()  # the copies from earlier passes that this pass has not compared yet
+        self._num_forwards = self._num_backwards = 0
+        self._edits_before_backward = False  # The program has done so once, so every backward waits to find out.
+        self._backward_task = -1
+        self.thread = -1  # of the running forward pass, or of the one that the running backward pass belongs to
         # On one rank the shards are the weights, unless they need a cast or a move.
         uncast = all(member.dtype == member.shard.dtype for member in structure.members.values())
         self.in_place = options.mesh.size() == 1 and uncast and not options.offload and options.route == "auto"
+        if self.in_place:
+            unshared_gradient_references(transport.device)  # This runs a backward, which must not start in another.
         engines.add(self)
 
     @property
     def is_idle(self) -> bool:
-        return not self._num_calls and not self._in_backward and not self._unsharded
+        return not self._num_calls and not self._in_backward and not self.unsharded
 
     def adopt(self, plan: Plan) -> None:
         """Every rank must adopt the same plan at the same point, while no unit is in use."""
-        self.plan, self.next_plan = plan, None
+        self.plan = plan
         self.gradients.free_unused_sums()
         if plan.frugal != self.gradients.frugal:
             self.gradients.frugal = plan.frugal
@@ -93,21 +118,21 @@ class Engine:
             frozenset(number for number, choice in chosen.items() if choice.weights == "host-local" and two_levels),
         )
         self.gradients.deferred = frozenset(number for number, choice in chosen.items() if choice.reduce == "once")
+        self.next_plan = None
 
     @uncompiled(callees=True)
-    def begin_call(self, arguments: object) -> None:
-        """The outermost call outside backward is a forward pass."""
+    def begin_call(self, arguments: object, expected: Units | None) -> None:
+        """The outermost call outside backward is a forward pass. It probably needs `expected`, or if None all units."""
         if graph_task_id() != -1:
-            self._begin_backward()
+            self._begin_backward(None)
         elif not self._num_calls:
-            if self._in_backward:  # it failed, and autograd has not let go of it yet
-                self._end_backward(failed=True)
+            self.thread = get_ident()
             if self.is_idle:
                 if self.budgeter is not None and arguments is not None:
                     self.budgeter.forward_begins(arguments)
                 if self.next_plan is not None:
                     self.adopt(self.next_plan)
-            self._drop_stale_copies("forward")
+            self._drop_stale_copies("begin forward", expected)
         self._num_calls += 1
 
     @uncompiled(callees=True)
@@ -118,17 +143,48 @@ class Engine:
                 self._order.visit(None, backward=False)
             self.executor.run(Finish())
             self.executor.end_spill()
-            # With gradients, the vote at the start of backward comes soon enough.
-            if not failed and not torch.is_grad_enabled() and not self.transport.is_confirmed:
-                self.transport.vote("end forward")()
             if not self.structure.blocks and (self.options.reshard_after_forward or not torch.is_grad_enabled()):
                 self.free_memory()
+            if not failed:
+                self._num_forwards += 1
+                # With gradients, the vote at the start of backward comes soon enough.
+                if (wait := self._num_forwards <= _NUM_AWAITED_PASSES) or not torch.is_grad_enabled():
+                    self.confirm("end forward", wait=wait)
+        if self.options.offload and not self._num_calls and not self._in_backward:
+            self.transport.stream.drain()  # Queued copies still read the pinned shards, which the user may now write.
+
+    def confirm(self, label: str, flags: Sequence[bool] = (), *, wait: bool) -> Sequence[bool]:
+        """Vote on `flags`, and raise on all ranks if a check has failed on any."""
+        failed, *anywhere = self.transport.vote(label, [self.checks.has_failed(wait=wait), *flags])()
+        if failed:
+            self.gradients.discard_held()
+            self._drop_all_copies()
+            raise TwinshardError(self.checks.take_failure(self.transport.collect))
+        return anywhere
+
+    @uncompiled(callees=True)
+    def recover(self, *, always: bool = False) -> None:
+        """Undo what an interrupted pass has left. Ctrl-C can stop any of our own clean-up halfway."""
+        if self._in_backward:  # It failed, and autograd has not let go of it yet.
+            self._end_backward(failed=True)
+        if always or self._num_calls or self.uses.keys() != self.unsharded:
+            self.uses.clear()
+            self.held = self._resumed = self.unsharded = frozenset()
+            for member in self.structure.members.values():
+                for table, key in member.bindings:
+                    if not isinstance(table.get(key), nn.Parameter | None):
+                        table[key] = member.parameter
+            self._num_calls, self.tape = 0, None
+            with suppress(RankMismatchError):
+                self.executor.run(Finish())
 
     @uncompiled(callees=True)
     def hold(self, units: Iterable[int], *, prefetch: bool) -> None:
         """Put the whole weights of `units` in their modules, until as many calls of `release`."""
         new = tuple(sorted(set(units) - self.held))
         if new and not self.in_place:
+            if not self._unverified.isdisjoint(new):  # The call that began this pass has reached outside its module.
+                self._drop_stale_copies("reach further", None)
             for number in new:
                 if self.units[number].kind == "block":
                     self._order.visit(number, backward=self._in_backward)
@@ -143,31 +199,32 @@ class Engine:
 
     @uncompiled(callees=True)
     def release(self, units: Iterable[int], *, check: bool = False) -> None:
-        """With `check`, raise if the weights were written to."""
+        """With `check`, make sure that the weights were not written to."""
         edited: Member | None = None
         for number in sorted(units):
             use = self.uses[number]
             use.num_holders -= 1
-            if not use.num_holders:
-                try:
-                    if check and number in self._unchecked and not self.in_place:
-                        edited = self._first_difference(use) or edited
-                finally:
-                    edited = self.uses.pop(number).end() or edited
-                    self.held = frozenset(self.uses)
+            if use.num_holders:
+                continue
+            lease, edited = use.lease, self.uses.pop(number).end() or edited
+            self.held = frozenset(self.uses)
+            if lease is not None:
+                lease.was_aliased |= lease.is_aliased()
+                if check and edited is None and not self._in_backward and number not in self.updated:
+                    compared = compare_with_shards([use.unit], self.executor, self.transport.device)
+                    self.checks.expect_equal(compared, use.unit.members, WRITTEN_IN_FORWARD)
         if edited is not None and check:
-            self.executor.run(Drop(frozenset(range(len(self.units))) - self.held))
-            raise TwinshardError(
-                f"{edited.name} was changed during forward, where it is a gathered copy, so the change would be lost. "
-                "Change it between steps, or make it a module buffer."
-            )
+            self._drop_all_copies()
+            raise TwinshardError(WRITTEN_IN_FORWARD.format(edited.name))
 
     @uncompiled(callees=True)
-    def resume(self, units: Units) -> None:
-        """Backward is about to run a node that was made while `units` were in use."""
-        if units <= self.held or graph_task_id() == -1:
+    def resume(self, thread: int, units: Units) -> None:
+        """Backward is about to run a node that a forward on `thread` made while `units` were in use."""
+        if graph_task_id() == -1 or (units <= self.held and thread == self.thread):
             return
-        self._begin_backward()
+        self._begin_backward(thread)
+        if units <= self.held:
+            return
         self._let_go(self._resumed - units)
         blocks = [self.units[number] for number in units if self.units[number].kind == "block"]
         self.hold(units - self._resumed, prefetch=bool(blocks))
@@ -176,17 +233,17 @@ class Engine:
 
     def unshard(self, units: Units) -> None:
         """Hold units outside any pass, until `reshard`."""
-        self.begin_call(None)
+        self.begin_call(None, units)
         try:
-            self.hold(units - self._unsharded, prefetch=False)
-            self._unsharded |= units
+            self.hold(units - self.unsharded, prefetch=False)
+            self.unsharded |= units
         finally:
             self.end_call(failed=False)
         self.executor.run(Finish())
 
     def reshard(self) -> None:
-        if self._unsharded:
-            units, self._unsharded = self._unsharded, frozenset()
+        if self.unsharded:
+            units, self.unsharded = self.unsharded, frozenset()
             self.release(units, check=True)
 
     def free_memory(self) -> None:
@@ -199,31 +256,51 @@ class Engine:
         forms = unit.gradients(self.options.reduce_dtype, in_parts=not self.in_place)
         forms = () if torch.is_inference_mode_enabled() else forms
         lease = None if self.in_place else self.executor.weights_of(unit)
-        use = Use(unit, lease, forms, self.gradients, self._gradients_arrive)
+        use = Use(unit, lease, forms, self.gradients, partial(self._gradients_arrive, self.thread))
         if forms:
             self.latest_graph = weakref.ref(use)
         return use
 
-    def _first_difference(self, use: Use) -> Member | None:
-        """Only a comparison sees a `.data` edit, which is too slow for more than a unit's first use."""
-        self._unchecked.discard(use.unit.number)
-        differences = use.differences(self.options.mesh.get_local_rank(self.options.mesh.ndim - 1))
-        anywhere = self.transport.vote(f"check {use.unit.name}", differences)()
-        return next((member for member, differs in zip(use.unit.members, anywhere, strict=True) if differs), None)
-
-    def _drop_stale_copies(self, direction: str) -> None:
+    def _drop_stale_copies(self, label: str, expected: Units | None) -> None:
         """A shard that changed on one rank makes the copies of its unit stale on all."""
-        changed = [unit.number not in self.held and unit.look_for_changes() for unit in self.units]
-        result = self.transport.vote(f"begin {direction}", changed)
-        state = self.executor.state
-        kept = {*state.gathered, *state.copied, *(holder for _, holder in state.pool if holder is not None)}
-        if not all(changed[number] for number in kept):  # after an optimizer's step there is nothing to wait for
-            changed = list(result())
-        if any(changed):
-            self.executor.run(Drop(frozenset(number for number, flag in enumerate(changed) if flag)))
+        stale = [
+            unit.number not in self.held and (unit.look_for_changes() or unit.number in self.updated)
+            for unit in self.units
+        ]
+        self.updated &= self.held
+        kept = self.executor.kept() - self.held
+        due = kept if expected is None else kept & expected
+        self._unverified = kept - due
+        # Backward reuses the copies of its forward, and a training step must not wait for the device to confirm them.
+        wait = not self._in_backward or self._num_backwards <= _NUM_AWAITED_PASSES or self._edits_before_backward
+        if due:
+            self.executor.run(Verify(due))
+        if doubtful := [self.units[number] for number in sorted(due) if not stale[number]]:
+            compared = compare_with_shards(doubtful, self.executor, self.transport.device)
+            if wait or compared.is_ready():
+                owners = [unit.number for unit in doubtful for _ in unit.members]
+                for number in compress(owners, compared.differences()):
+                    stale[number] = True
+                    self._edits_before_backward |= self._in_backward
+            else:
+                members = [member for unit in doubtful for member in unit.members]
+                self.checks.expect_equal(compared, members, WRITTEN_BEFORE_BACKWARD)
+        if self._in_backward:
+            stale = list(self.confirm(label, stale, wait=wait))
+        else:
+            result = self.transport.vote(label, stale)
+            if not all(stale[number] for number in kept):  # After an optimizer's step there is nothing to wait for.
+                stale = list(result())
+        if any(stale):
+            dropped = frozenset(compress(range(len(stale)), stale))
+            self.executor.run(Drop(dropped))
+            self._unverified -= dropped
 
-    def _gradients_arrive(self, form: Form) -> None:
-        self._begin_backward()
+    def _drop_all_copies(self) -> None:
+        self.executor.run(Drop(frozenset(range(len(self.units))) - self.held))
+
+    def _gradients_arrive(self, thread: int, form: Form) -> None:
+        self._begin_backward(thread)
         unit = form.unit
         if unit.kind == "block" and form.part == 0 and unit.number in self._resumed:
             self._let_go(frozenset({unit.number}))
@@ -233,27 +310,44 @@ class Engine:
         self._resumed -= units
         self.release(units)
 
-    def _begin_backward(self) -> None:
-        """Under reentrant checkpointing the first, outermost backward makes the pass, and nested ones join it."""
-        if not self._in_backward:
-            self.reshard()
-            self.gradients.begin()
-            self._in_backward = True
-            self.observer.block_resumes(None)
-            self._ending = _Ending(self)
-            call_after_backward(self._ending.callback())
-            if not self.in_place:
-                self._drop_stale_copies("backward")
+    def _begin_backward(self, thread: int | None) -> None:
+        """Under reentrant checkpointing the first, outermost backward makes the pass, and nested ones join it.
+
+        `thread` ran the forward whose graph this backward has reached.
+        """
+        if self._in_backward:
+            if thread not in (None, self.thread) and graph_task_id() != self._backward_task:
+                refuse_second_thread()
+            return
+        self.guard.begin_backward()
+        self._ending = _Ending(self)
+        call_after_backward(self._ending.callback())
+        self.reshard()
+        self.gradients.begin(self.checks)
+        self._backward_task, self.thread = graph_task_id(), self.thread if thread is None else thread
+        self._num_backwards += 1
+        self._in_backward = True
+        self.observer.block_resumes(None)
+        if not self.in_place:
+            self._drop_stale_copies("begin backward", None)
 
     def _end_backward(self, *, failed: bool) -> None:
         self._ending.cancel()
         try:
-            self._let_go(self._resumed)
+            self._let_go(self._resumed & self.uses.keys())
             self.observer.block_resumes(None)
             with profiler_range("end", "backward"):
                 self.gradients.end(failed=failed)
+        except BaseException:
+            failed = True
+            raise
         finally:
             self._in_backward = False
+            try:
+                if failed and self.guard.forward_thread is None:
+                    self.recover(always=True)
+            finally:
+                self.guard.backward_thread = None
         self._order.visit(None, backward=True)
         if self.is_idle:
             self.executor.end_spill()

@@ -6,18 +6,21 @@ registered, and it leaves `forward` and the module's class to other libraries.
 
 import copy
 from collections.abc import Callable, Iterator
+from threading import get_ident
 from typing import Any, Self
 
 import torch
 from torch import nn
 
-from twinshard._torch import graph_break, tree_map_only, uncompiled
+from twinshard._torch import graph_break, pop_saved_tensor_hooks, saved_tensor_hooks_in_force, tree_map_only, uncompiled
 from twinshard.engine.assembly import Mark, assemble
 from twinshard.engine.blocks import has_parameters
 from twinshard.engine.calls import Site, call, call_linear
 from twinshard.engine.engine import Engine
 from twinshard.engine.gradients import Switches
+from twinshard.engine.guard import Guard
 from twinshard.engine.linear import is_large
+from twinshard.engine.saved import Saver
 from twinshard.errors import TwinshardError
 
 Method = Callable[..., Any]
@@ -30,6 +33,7 @@ class Entry:
         self.root: Entry = self
         self.compiled: Method | None = None
         self.switches = Switches()  # the root's are the model's
+        self.guard = Guard()  # likewise
         self.override: Callable[[Method, Any, Any], Any] | None = None  # the root's, while the model is gathered
         self.attach(None)
 
@@ -85,7 +89,7 @@ class Entry:
                 return self.site
         root = self.root
         self.attach(None)
-        sites = assemble(root.module, root.marks(), root.switches)
+        sites = assemble(root.module, root.marks(), root.switches, root.guard)
         for entry in root.below():
             entry.attach(sites[entry.module])
         if self.site is None:
@@ -105,8 +109,11 @@ class Entry:
                 return type(self.module)._call_impl(self.module, *args, **kwargs)
             graph_break()
         site = self.site
+        is_inside = self.root.guard.is_inside()
         if self._opens_units or site is None or not site.units <= site.engine.held:
-            return self._enter(args, kwargs)
+            return self._enter(args, kwargs) if is_inside else self._forward_pass(args, kwargs)
+        if not is_inside and not site.units <= site.engine.unsharded:  # They are another thread's, or were left behind.
+            return self._forward_pass(args, kwargs)
         if site.weight is not None and (self._is_large or site.engine.tape) and len(args) == 1 and not self.compiled:
             output = call_linear(site, site.weight, args[0])
             if output is not None:
@@ -118,6 +125,51 @@ class Entry:
         if self.compiled is not None:
             return self.compiled(*args, **kwargs)
         return type(self.module)._call_impl(self.module, *args, **kwargs)
+
+    @uncompiled(callees=False)
+    def _forward_pass(self, args: Any, kwargs: Any) -> Any:
+        """The outermost call. However it ends, it leaves the shards in their modules, and the model free."""
+        guard, thread, hooks = self.root.guard, get_ident(), saved_tensor_hooks_in_force()
+        try:
+            self.begin_pass()
+            return self._enter(args, kwargs)
+        except BaseException:
+            if guard.forward_thread == thread:
+                self.abandon_pass(hooks)
+            raise
+        finally:
+            if guard.forward_thread == thread:
+                guard.forward_thread = None
+
+    @uncompiled(callees=True)
+    def begin_pass(self) -> None:
+        self.root.guard.begin_forward()
+        if self.engine is not None:
+            # A method from `register_fsdp_forward_method` that raised has left its hooks.
+            while (hooks := saved_tensor_hooks_in_force()) and Saver.belongs_to(hooks, self.engine.uses):
+                pop_saved_tensor_hooks()
+            self.engine.recover()
+
+    @uncompiled(callees=True)
+    def reshard(self) -> None:
+        """Make sure that the modules hold their shards, unless this is called from within a pass."""
+        guard, thread = self.root.guard, get_ident()
+        if not guard.is_inside():
+            try:
+                self.begin_pass()
+            finally:
+                if guard.forward_thread == thread:
+                    guard.forward_thread = None
+        if self.engine is not None:
+            self.engine.reshard()
+
+    @uncompiled(callees=True)
+    def abandon_pass(self, hooks: object) -> None:
+        """`hooks` are the saved-tensor hooks that were in force before the pass."""
+        while saved_tensor_hooks_in_force() not in (hooks, None):
+            pop_saved_tensor_hooks()
+        if self.engine is not None and self.root.override is None:
+            self.engine.recover(always=True)
 
     @uncompiled(callees=False)
     def _enter(self, args: Any, kwargs: Any) -> Any:

@@ -1,7 +1,7 @@
 """The executor: issues the schedule's operations, and their waits, on real streams and buffers."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
@@ -9,6 +9,7 @@ from twinshard.engine.buffers import Buffer, Lease
 from twinshard.engine.units import Form, Unit
 from twinshard.plan.operations import Operation, Resource
 from twinshard.plan.schedule import NUM_BUFFERS, Finish, State, Trigger, Units, advance
+from twinshard.transport.messages import packed_chunks
 from twinshard.transport.streams import Event
 from twinshard.transport.transport import Transport
 
@@ -47,6 +48,26 @@ class Executor:
         assert lease is not None and lease.form is unit.weights, f"{unit.name} is not gathered"
         return lease
 
+    def kept(self) -> Units:
+        """The units of which a copy exists that a pass could reuse."""
+        if self._interrupted:
+            self._recover()
+        return self.state.kept()
+
+    def lossy(self, unit: Unit) -> list[bool]:
+        """Which members are gathered in fp8."""
+        fp8 = self._fp8 and unit.kind == "block"
+        return [fp8 and len(member.shape) > 1 and member.dtype.is_floating_point for member in unit.members]
+
+    def own_rows(self, unit: Unit) -> Iterable[torch.Tensor]:
+        """The flat part of each member's gathered copy, or else of its host-local copy, that came from this rank."""
+        rank, route, form = self._transport.rank, self._transport.route, unit.weights
+        if self.state.buffer_of(unit.number) is not None:
+            return self.weights_of(unit).own_rows(rank)
+        pack = self.host_copies[unit.number].view(route.num_hosts, -1)[rank // route.ranks_per_host]
+        chunks = packed_chunks(pack, form.layout, form.dtypes, self.lossy(unit))
+        return (chunk[: member.shard.numel()] for chunk, member in zip(chunks, unit.members, strict=True))
+
     def take(self, resource: Resource, form: Form, size_bytes: int = 0) -> Lease:
         """Lease a buffer, which is allocated on first use, at `size_bytes` if that is more than `form` needs."""
         if resource not in self.buffers:
@@ -81,7 +102,7 @@ class Executor:
         lease = self.take(operation.buffer, unit.weights, self._largest_bytes() if is_new else 0)
         keeps_copy = unit.number in self.state.host_local
         by_host = keeps_copy or transport.route.two_level_gathers
-        message = lease.message(transport, operation.buffer, by_host=by_host, fp8=self._fp8 and unit.kind == "block")
+        message = lease.message(transport, operation.buffer, by_host=by_host, fp8=self.lossy(unit))
         if keeps_copy and unit.number not in self.host_copies:
             self.host_copies[unit.number] = transport.allocate(message.stage[0].nbytes)
         shards = [member.shard for member in unit.members] if operation.kind == "gather" else None
@@ -95,3 +116,4 @@ class Executor:
             self._transport.wait(self._in_flight[-1])
             self._in_flight.clear()
         self.state = State(self.state.resident, self.state.host_local)
+        self._interrupted = False

@@ -8,15 +8,17 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
-from twinshard._torch import foreach_add_, foreach_copy_, foreach_div_, graph_task_id, is_sealed, seal
+from twinshard._torch import foreach_add_, foreach_copy_, foreach_div_, graph_task_id
 from twinshard.engine.buffers import Lease
+from twinshard.engine.checks import HELD_GRADIENT_EDITED, PendingChecks
 from twinshard.engine.executor import Executor
 from twinshard.engine.sums import Sums
-from twinshard.engine.units import Form, sum_dtype
+from twinshard.engine.units import Form, Member, sum_dtype
 from twinshard.errors import TwinshardError
 from twinshard.options import Options
 from twinshard.plan.operations import Resource
 from twinshard.plan.schedule import Average, Fill, Finish, Reduce
+from twinshard.transport import comparison
 from twinshard.transport.transport import Transport
 
 Grads = Sequence[torch.Tensor | None]
@@ -48,7 +50,9 @@ class _Held:
 
     lease: Lease
     used: list[bool]
-    witnesses: Sequence[Any] = ()  # each member's `.grad` after the last pass, to show what the user did since
+    # What the last pass left in each member's `.grad`, to show what the user has done since: a copy of the gradient
+    # that was there already, or the value of a placeholder's elements.
+    left: dict[Member, torch.Tensor | float] | None = None
 
 
 class Gradients:
@@ -90,25 +94,33 @@ class Gradients:
         ]:
             del self._executor.buffers[buffer]
 
-    def begin(self) -> None:
-        """Start a backward pass. A held gradient goes the way of the `.grad` that it belongs to."""
-        changed = None
+    def begin(self, checks: PendingChecks) -> None:
+        """Start a backward pass. Discard the `no_sync()` sums whose `.grad` was cleared, and check the others."""
+        self._sums, self._open_sums, self._claims = [], {}, {}  # an interrupted pass may have left some
+        watched: dict[Member, tuple[torch.Tensor, torch.Tensor | float]] = {}
         for buffer, held in list(self._held.items()):
-            form = held.lease.form
-            grads: list[Any] = [member.parameter.grad for member in form.members]
-            for index, (grad, witness) in enumerate(zip(grads, held.witnesses, strict=False)):
-                if witness is not None and grad is None:
+            members, left, held.left = held.lease.form.members, held.left, None
+            if left is None or all(member.parameter.grad is None for member in members):
+                del self._held[buffer]
+                continue
+            for index, member in enumerate(members):
+                grad: Any = member.parameter.grad
+                if member in left and grad is None:
                     held.lease.tensors[index].zero_()
                     held.used[index] = False
-                elif witness is not None and (grad is not witness or not is_sealed(grad._local_tensor)):
-                    changed = form
-            if changed is form or all(grad is None for grad in grads):
-                del self._held[buffer]
-        if changed is not None:
-            raise TwinshardError(
-                f"The gradients of {changed.name} were changed while no_sync() held part of them back. "
-                "Change them after a backward outside no_sync(), or discard them with zero_grad(set_to_none=True)."
+                elif member in left:
+                    watched[member] = (grad._local_tensor.detach().reshape(-1), left[member])
+                    if isinstance(left[member], float):
+                        member.parameter.grad = None
+        if watched:
+            pairs = (
+                (now, torch.full_like(now, left) if isinstance(left, float) else left) for now, left in watched.values()
             )
+            compared = comparison.compare(pairs, next(iter(watched)).shard.device)
+            checks.expect_equal(compared, list(watched), HELD_GRADIENT_EDITED)
+
+    def discard_held(self) -> None:
+        self._held.clear()
 
     def slot(self, use: object, form: Form, index: int) -> torch.Tensor | None:
         """Where one gradient of `use` may be computed in place, unless something is there already."""
@@ -153,6 +165,9 @@ class Gradients:
 
     def end(self, *, failed: bool) -> None:
         """End a backward pass: wait for its reductions, divide, and set `.grad`."""
+        reduced = {member for sums in self._sums for member in sums.form.members}
+        held_back = [member for held in self._held.values() for member in held.lease.form.members]
+        blank = {member for member in held_back if member.parameter.grad is None and member not in reduced}
         try:
             for buffer, held in list(self._held.items()):
                 is_norms = held.lease.form.unit.kind == "norms"
@@ -171,10 +186,16 @@ class Gradients:
         finally:
             self._sums, self._open_sums, self._claims = [], {}, {}
         for held in self._held.values():
-            held.witnesses = [member.parameter.grad for member in held.lease.form.members]
-            for witness in held.witnesses:
-                if witness is not None:
-                    seal(witness._local_tensor)
+            held.left = {}
+            for member in held.lease.form.members:
+                if (grad := member.parameter.grad) is None:
+                    continue
+                local = grad._local_tensor.detach()  # type: ignore[attr-defined]
+                if member in blank:  # Zeros would not show that the user has scaled or zeroed them.
+                    held.left[member] = torch.finfo(local.dtype).tiny
+                    local.fill_(held.left[member])
+                else:
+                    held.left[member] = local.flatten().clone()
 
     def _holds(self, form: Form) -> bool:
         deferred = not self.switches.syncing and form.unit.number in self.deferred

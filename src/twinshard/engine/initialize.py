@@ -7,11 +7,12 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from twinshard._torch import is_sealed, seal
 from twinshard.engine import shards
 from twinshard.errors import TwinshardError
 from twinshard.options import Options
 from twinshard.transport import groups
+
+_BLANK_BYTE = 0xA5
 
 
 def initialize(
@@ -74,13 +75,21 @@ def initialize(
 
 
 def _mark_blank(tensor: torch.Tensor) -> None:
-    if tensor.is_floating_point():
+    if tensor.is_floating_point() or tensor.is_complex():
         tensor.detach().fill_(torch.nan)
-    seal(tensor.detach())
+    else:
+        tensor.detach().view(-1).view(torch.uint8).fill_(_BLANK_BYTE)
+
+
+def _is_blank(tensor: torch.Tensor) -> bool:
+    if tensor.is_floating_point() or tensor.is_complex():
+        return bool(tensor.isnan().any())
+    # An initialiser may draw the blank byte too, so only a tensor with nothing else counts.
+    return bool((tensor.contiguous().view(-1).view(torch.uint8) == _BLANK_BYTE).all())
 
 
 def _finish(name: str, tensor: torch.Tensor, value: torch.Tensor, options: Options) -> torch.Tensor:
-    if value.numel() and (is_sealed(value) or value.isnan().any()):
+    if value.numel() and _is_blank(value):
         raise TwinshardError(
             f"{name} is on the meta device, and nothing initialises all of it. Give its module a reset_parameters() "
             "method, or pass initialize=False and load the weights."

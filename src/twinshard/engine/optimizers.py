@@ -3,7 +3,7 @@
 from functools import cache
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from twinshard.engine.engine import Engine, engines
 from twinshard.engine.shards import retired
@@ -13,6 +13,16 @@ from twinshard.errors import TwinshardError
 @cache
 def watch_optimizers() -> None:
     register_optimizer_step_pre_hook(torch.compiler.disable(_before_step))
+    register_optimizer_step_post_hook(torch.compiler.disable(_after_step))
+
+
+def _after_step(optimizer: torch.optim.Optimizer, args: object, kwargs: object) -> None:
+    """What an optimizer has updated is gathered again with no comparison, for which the host would have to wait."""
+    for engine in list(engines):
+        if optimizer in engine.optimizers:
+            parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
+            members, unit_of = engine.structure.members, engine.structure.unit_of
+            engine.updated |= {unit_of[members[p]].number for p in parameters if p.requires_grad and p in members}
 
 
 def _before_step(optimizer: torch.optim.Optimizer, args: object, kwargs: object) -> None:

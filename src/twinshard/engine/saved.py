@@ -37,8 +37,14 @@ class Saver:
         self.on_save: Callable[[torch.Tensor], object] | None = None
         # Only the innermost hooks run, so call those of an enclosing checkpoint or offload from here.
         self._outer = saved_tensor_hooks_in_force()
-        if self._outer and isinstance(enclosing := getattr(self._outer[0], "__self__", None), Saver):
-            self._outer = enclosing._outer if enclosing._uses is uses else self._outer
+        if self._outer and (enclosing := Saver.belongs_to(self._outer, uses)):
+            self._outer = enclosing._outer
+
+    @staticmethod
+    def belongs_to(hooks: tuple[Any, Any], uses: Mapping[int, Use]) -> "Saver | None":
+        """The saver behind a pair of hooks, if it is one of the engine that has this table of `uses`."""
+        saver = getattr(hooks[0], "__self__", None)
+        return saver if isinstance(saver, Saver) and saver._uses is uses else None
 
     @uncompiled(callees=True)
     def pack(self, tensor: torch.Tensor) -> Any:

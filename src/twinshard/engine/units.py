@@ -4,22 +4,18 @@ import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
-from itertools import count
 from typing import cast
 
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from twinshard._torch import is_sealed, seal
 from twinshard.engine.shards import Binding, own_part, tensor_parallel_layout, wrappers
 from twinshard.errors import TwinshardError
 from twinshard.options import Options
 from twinshard.plan.layout import Layout, lay_out, split_into_parts
 from twinshard.plan.routes import Route
 from twinshard.plan.workload import UnitKind
-
-_revisions = count()
 
 
 class Member:
@@ -36,30 +32,25 @@ class Member:
         self.chunk_numel = -(-self.shape[0] // options.mesh.shape[-1]) * self.shape[1:].numel() if self.shape else 1
         self.shard = self.parameter._local_tensor
         self._wrapper = wrappers.setdefault(self.shard, self.parameter.untyped_storage())
-        self._revision = -1
+        self._version = -1
 
     def look_for_changes(self) -> bool:
-        """Whether the shard may have been written since the last look."""
+        """Whether torch knows of a write to the shard since the last look. False proves nothing: see `checks`."""
         shard, wrapper = self.parameter._local_tensor, self.parameter.untyped_storage()
         if shard is not self.shard or wrapper is not self._wrapper:
-            is_assigned, self.shard = shard is self.shard, shard
+            is_assigned, self.shard, self._version = shard is self.shard, shard, -1
             self._wrapper = wrappers[shard] = wrapper
             if is_assigned:
                 raise TwinshardError(
                     f"`.data = ...` was assigned to {self.name}, which has no effect on a DTensor. "
                     "Use `.data.copy_(...)`."
                 )
-        # The revision lives on the shard, because another model that shares it may have sealed it again.
-        revision = getattr(shard, "_twinshard_revision", None)
-        if revision is None or not is_sealed(shard):
-            if shard.is_meta:
-                raise TwinshardError(
-                    f"{self.name} is still on the meta device. Load weights, or call to_empty() and initialise them."
-                )
-            seal(shard)
-            revision = vars(shard)["_twinshard_revision"] = next(_revisions)
-        changed, self._revision = revision != self._revision, revision
-        return changed
+        if shard.is_meta:
+            raise TwinshardError(
+                f"{self.name} is still on the meta device. Load weights, or call to_empty() and initialise them."
+            )
+        before, self._version = self._version, 0 if self.parameter.is_inference() else self.parameter._version
+        return self._version != before
 
 
 @dataclass(frozen=True, eq=False)

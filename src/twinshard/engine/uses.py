@@ -1,6 +1,5 @@
 """A use of a unit: its whole weights stand in the modules, tied to the autograd nodes that take their gradients."""
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,11 +7,12 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from twinshard._torch import (
+    gradient_references,
     graph_task_id,
     has_gradient_hooks,
-    is_only_reference,
     make_dtensor,
     run_when_ready,
+    unshared_gradient_references,
     will_accumulate,
 )
 from twinshard.engine.buffers import Lease
@@ -36,7 +36,7 @@ class Use:
         self.unit, self.lease, self.forms = unit, lease, forms
         self._gradients, self._on_gradients = gradients, on_gradients
         self.num_holders = 0
-        self._in_place = lease is None
+        self.in_place = lease is None
         self._progress = (-1, 0)  # a backward pass, and the last part that it has reduced
         # `.data` gives each weight a version counter of its own, which gathers into the buffer do not bump.
         if lease is None:
@@ -67,7 +67,7 @@ class Use:
         """Put the shards back. Return a member whose gathered copy was written to, since that write is lost."""
         edited = None
         for (member, weight), installed in zip(self.weights.items(), self._installed, strict=True):
-            if not self._in_place and weight._version:
+            if not self.in_place and weight._version:
                 edited = member
             for table, key in member.bindings:
                 if table.get(key) is not installed:
@@ -76,31 +76,22 @@ class Use:
         self.weights, self._installed, self.lease = {}, [], None
         return edited
 
-    def differences(self, rank: int) -> list[bool]:
-        """Which weights no longer equal this rank's shard. It sees `.data` edits too, but makes the host wait."""
-        differences = []
-        for member, weight in self.weights.items():
-            shard = member.shard.to(weight.device, member.dtype).reshape(-1)
-            own = weight.detach().reshape(-1)[rank * member.chunk_numel if member.shape else 0 :][: shard.numel()]
-            differences.append(not torch.equal(own.view(torch.uint8), shard.view(torch.uint8)))
-        return differences
-
     def slot(self, member: Member, dtype: torch.dtype) -> torch.Tensor | None:
         """The place in a reduce buffer where a member's gradient can be computed, if there is one."""
         form = next(form for form in self.forms if member in form.members)
-        if self._in_place or form.dtypes[0] != dtype or torch.is_grad_enabled():
+        if self.in_place or form.dtypes[0] != dtype or torch.is_grad_enabled():
             return None
         return self._gradients.slot(self, form, form.members.index(member))
 
-    def backward(self, form: Form, grads: Grads, accumulators: Sequence[Any]) -> Grads:
+    def backward(self, form: Form, grads: Grads, accumulators: Sequence[Any], references: Sequence[object]) -> Grads:
         grads = [grad.to_dense() if grad is not None and grad.is_sparse else grad for grad in grads]
         if torch.is_grad_enabled():
             raise TwinshardError(
                 f"The gradients of {self.unit.name} cannot be differentiated again, because they are summed over "
                 "ranks. Use create_graph=True only for gradients of inputs, through torch.autograd.grad."
             )
-        if self._in_place:
-            return self._as_shards(form, grads)
+        if self.in_place:
+            return self._as_shards(form, grads, references)
         self._on_gradients(form)
         # Parts are reduced from last to first on every rank, also on one whose graph does not reach the last.
         task, part = graph_task_id(), form.part or 0
@@ -116,12 +107,12 @@ class Use:
         self._gradients.contribute(self, form, grads)
         return [None] * len(grads)
 
-    def _as_shards(self, form: Form, grads: Grads) -> Grads:
+    def _as_shards(self, form: Form, grads: Grads, references: Sequence[object]) -> Grads:
         """A gradient is copied only if it shares its memory, as those of the terms of a sum do."""
-        divisor, repeats = self._gradients.divisor, Counter(map(id, grads))
+        divisor, unshared = self._gradients.divisor, unshared_gradient_references(form.members[0].shard.device)
         shards: list[DTensor | None] = []
-        for member, grad in zip(form.members, grads, strict=True):
-            if grad is not None and (divisor != 1 or repeats[id(grad)] > 1 or not is_only_reference(grad)):
+        for member, grad, counts in zip(form.members, grads, references, strict=True):
+            if grad is not None and (divisor != 1 or counts not in unshared):
                 grad = grad / divisor
             shards.append(None if grad is None else make_dtensor(grad.contiguous(), member.parameter._spec))
         return shards
@@ -142,5 +133,6 @@ class _Weights(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, link: None, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        references = gradient_references(grads) if ctx.use.in_place else ()
         accumulators = [node for node, _ in ctx.next_functions[-len(grads) :]]
-        return None, None, None, *ctx.use.backward(ctx.form, grads, accumulators)
+        return None, None, None, *ctx.use.backward(ctx.form, grads, accumulators, references)

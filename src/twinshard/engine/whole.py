@@ -7,12 +7,14 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
-from twinshard._torch import is_sealed, seal, uncompiled
+from twinshard._torch import foreach_copy_, uncompiled
 from twinshard.engine import shards
+from twinshard.engine.engine import Engine
 from twinshard.engine.entries import Entry, Method
 from twinshard.engine.units import Member
 from twinshard.errors import TwinshardError
 from twinshard.transport import groups
+from twinshard.transport.comparison import compare
 
 
 class _Whole:
@@ -20,7 +22,7 @@ class _Whole:
 
     def __init__(self, members: list[Member]) -> None:
         self.parameters: dict[Member, nn.Parameter] = {}
-        self.edited: set[Member] = set()
+        self.before = {member: member.parameter._local_tensor.detach().clone() for member in members}
         self._casts: dict[Member, torch.Tensor] = {}
         self._calling = False
         self.to_cast = [member for member in members if member.dtype != member.parameter.dtype]
@@ -35,32 +37,35 @@ class _Whole:
                 self.parameters[member] = parameter = nn.Parameter(whole, member.parameter.requires_grad)
                 if parameter.requires_grad:
                     parameter.register_hook(_refuse_gradient)
-                seal(_local(parameter))
-
-    def look_for_edits(self) -> None:
-        for member, parameter in self.parameters.items():
-            if not is_sealed(_local(parameter)):
-                seal(_local(parameter))
-                self.edited.add(member)
-                self._casts.pop(member, None)
 
     @uncompiled(callees=False)
     def call(self, method: Method, args: Any, kwargs: Any) -> Any:
         if self._calling:
             return method(*args, **kwargs)
-        self.look_for_edits()
-        for member in self.to_cast:
-            if member not in self._casts:
-                with torch.inference_mode(False), torch.enable_grad():
-                    self._casts[member] = self.parameters[member].to(member.dtype)
-            _exchange(member, self.parameters[member], self._casts[member])
-        self._calling = True
+        self._refresh_casts()
         try:
+            self._calling = True
+            for member in self.to_cast:
+                _exchange(member, self.parameters[member], self._casts[member])
             return method(*args, **kwargs)
         finally:
             self._calling = False
             for member in self.to_cast:
                 _exchange(member, self._casts[member], self.parameters[member])
+
+    @uncompiled(callees=True)
+    def _refresh_casts(self) -> None:
+        """Casting anew costs no more than finding out whether the user has edited a parameter since the last call."""
+        with torch.inference_mode(False), torch.enable_grad():
+            if not self._casts:
+                self._casts = {member: self.parameters[member].to(member.dtype) for member in self.to_cast}
+                return
+            for dtypes in {(member.dtype, member.parameter.dtype) for member in self.to_cast}:
+                alike = [member for member in self.to_cast if (member.dtype, member.parameter.dtype) == dtypes]
+                foreach_copy_(
+                    [_local(self._casts[member]).data for member in alike],
+                    [_local(self.parameters[member]).data for member in alike],
+                )
 
 
 @contextmanager
@@ -71,7 +76,7 @@ def whole_weights(root: Entry) -> Iterator[None]:
     engine = root.ready_site().engine
     if not engine.is_idle:
         raise TwinshardError("gathered() cannot start inside a forward or backward pass. Enter it between passes.")
-    engine.transport.vote("enter gathered()")()
+    engine.confirm("enter gathered()", wait=True)
     members = list(engine.structure.members.values())
     whole = _Whole(members)
     # Without entries and this flag, the model runs as if unsharded: `generate` need not keep the ranks in step.
@@ -97,21 +102,26 @@ def whole_weights(root: Entry) -> Iterator[None]:
         for member, parameter in whole.parameters.items():
             _exchange(member, parameter, member.parameter)
             member.parameter.requires_grad_(parameter.requires_grad)
-    whole.look_for_edits()
-    mesh = engine.options.mesh
-    edited = engine.transport.vote("leave gathered()", [member in whole.edited for member in members])()
-    for member, is_edited in zip(
-        members, engine.transport.vote_among_replicas("leave gathered()", edited), strict=True
-    ):
-        if is_edited:
-            value = shards.from_first_rank(whole.parameters[member], mesh)
-            if value.shape != member.shape:
-                raise TwinshardError(
-                    f"{member.name} changed shape through `.data` inside gathered(). Assign a new nn.Parameter instead."
-                )
-            member.parameter._local_tensor.detach().copy_(
-                shards.own_part(value, mesh, shards.row_placements(value, mesh))
-            )
+    _write_back(whole, engine)
+
+
+def _write_back(whole: _Whole, engine: Engine) -> None:
+    """Every rank takes its rows of the first rank's parameters, where they differ from what it had on entering."""
+    mesh, transport = engine.options.mesh, engine.transport
+    reshaped = [_local(parameter).shape != member.shape for member, parameter in whole.parameters.items()]
+    anywhere = transport.vote_among_replicas("leave gathered()", transport.vote("leave gathered()", reshaped)())
+    for (member, parameter), is_reshaped in zip(whole.parameters.items(), anywhere, strict=True):
+        if not is_reshaped:
+            before = whole.before.pop(member)
+            value = shards.from_first_rank(_local(parameter).detach().to(before.dtype), mesh)
+            rows = shards.own_part(value, mesh, shards.row_placements(value, mesh)).to(before.device)
+            if compare([(rows.reshape(-1), before.view(-1))], before.device).differences()[0]:
+                member.parameter._local_tensor.detach().copy_(rows)
+    if any(anywhere):
+        name = list(whole.parameters)[anywhere.index(True)].name
+        raise TwinshardError(
+            f"{name} changed shape through `.data` inside gathered(). Assign a new nn.Parameter instead."
+        )
 
 
 def _exchange(member: Member, old: torch.Tensor, new: torch.Tensor) -> None:

@@ -23,7 +23,7 @@ class Resource(NamedTuple):
 SHARDS = Resource("shards")
 GRADIENTS = Resource("gradients")
 
-Kind = Literal["gather", "regather", "reduce", "average", "compute", "fill", "finish"]
+Kind = Literal["gather", "regather", "reduce", "average", "compute", "fill", "verify", "finish"]
 TRANSFERS = ("gather", "regather", "reduce", "average")
 
 

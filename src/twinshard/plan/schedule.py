@@ -51,13 +51,19 @@ class Finish(NamedTuple):
     """Control returns to the user, who may read the gradients and write the shards."""
 
 
+class Verify(NamedTuple):
+    """Compute is about to compare the gathered and host-local copies of `units` with their shards."""
+
+    units: Units
+
+
 class Drop(NamedTuple):
     """The shards of `units` have changed, so every gathered copy of them is stale."""
 
     units: Units
 
 
-Trigger = Need | Fill | Reduce | Average | Finish | Drop
+Trigger = Need | Fill | Reduce | Average | Finish | Verify | Drop
 
 
 class State(NamedTuple):
@@ -69,6 +75,10 @@ class State(NamedTuple):
     turn: int = 0  # the next reduce buffer
     reading: frozenset[Resource] = frozenset()  # compute reads these until a later Need says otherwise
     hazards: Hazards = Hazards(compute=Operation("compute", None, writes=frozenset({SHARDS})))
+
+    def kept(self) -> Units:
+        """The units of which a gathered or a host-local copy exists."""
+        return self.gathered | self.copied | {holder for _, holder in self.pool if holder is not None}
 
     def buffer_of(self, unit: int) -> Resource | None:
         """The buffer that holds the unit's current weights. `pool` has (buffer, holder), least recently used first."""
@@ -105,6 +115,10 @@ def advance(state: State, trigger: Trigger) -> tuple[State, tuple[Operation, ...
             operations.append(Operation("average", unit, writes=frozenset({GRADIENTS})))
         case Finish():
             operations.append(Operation("finish", None, writes=frozenset({SHARDS, GRADIENTS})))
+        case Verify(units):
+            # Host-local copies are written by the gathers that read the shards, so the shards stand for them here.
+            buffers = frozenset(filter(None, map(state.buffer_of, units)))
+            operations.append(Operation("verify", None, buffers, frozenset({SHARDS})))
         case Drop(units):
             kept = [(number, None if holder in units else holder) for number, holder in state.pool]
             pool = sorted(entry for entry in kept if entry[1] is None) + [

@@ -1,6 +1,6 @@
 """Messages: the views of one buffer that a transfer needs. Making views is slow, so they are made once."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -84,9 +84,7 @@ class Message:
 def fp8_wire(layout: Layout, dtypes: Sequence[torch.dtype], lossy: Sequence[bool], num_ranks: int) -> Layout:
     """The layout of a unit on the wire: each lossy chunk is one byte per element, then an fp32 scale per block."""
     sizes = [
-        round_up(slot.chunk_bytes // dtype.itemsize, FP8_BLOCK_NUMEL) // FP8_BLOCK_NUMEL * (FP8_BLOCK_NUMEL + 4)
-        if is_lossy
-        else slot.chunk_bytes
+        _encoded_bytes(slot.chunk_bytes // dtype.itemsize) if is_lossy else slot.chunk_bytes
         for slot, dtype, is_lossy in zip(layout.slots, dtypes, lossy, strict=True)
     ]
     return lay_out(sizes, num_ranks, pack_below_bytes=float("inf"))
@@ -128,19 +126,48 @@ class Fp8Message(Message):
             if not lossy:
                 own.view(slot.dtype)[: shard.numel()].copy_(shard.view(-1))
                 continue
-            codes, scales = _split(own)
-            blocks = torch.zeros(codes.shape, device=codes.device)
-            blocks.view(-1)[: shard.numel()].copy_(shard.view(-1))
-            scales.copy_(blocks.abs().amax(-1, keepdim=True).clamp_min(1e-30) / torch.finfo(_FP8).max)
-            codes.copy_(blocks / scales)
+            _encode(shard, own)
 
     def unpack(self) -> None:
         for slot, staged, lossy in self._parts:
             if lossy:
-                codes, scales = _split(staged)
-                slot.copy_(codes.float().mul_(scales).flatten(-2)[..., : slot.shape[-1]])
+                slot.copy_(_decode(staged)[..., : slot.shape[-1]])
             else:
                 slot.copy_(staged.view(slot.dtype))
+
+
+def packed_chunks(
+    pack: torch.Tensor, layout: Layout, dtypes: Sequence[torch.dtype], lossy: Sequence[bool]
+) -> Iterator[torch.Tensor]:
+    """The values of each parameter in one rank's pack, as a gather would unpack them."""
+    wire = fp8_wire(layout, dtypes, lossy, 1) if any(lossy) else layout
+    for slot, dtype, is_lossy in zip(wire.slots, dtypes, lossy, strict=True):
+        chunk = pack[slot.shard_offset_bytes :][: slot.chunk_bytes]
+        yield _decode(chunk).to(dtype) if is_lossy else chunk.view(dtype)
+
+
+def rounded_to_fp8(shard: torch.Tensor) -> torch.Tensor:
+    """The flat values that an fp8 gather makes of a shard."""
+    encoded = torch.empty(_encoded_bytes(shard.numel()), dtype=torch.uint8, device=shard.device)
+    _encode(shard, encoded)
+    return _decode(encoded)[: shard.numel()]
+
+
+def _encoded_bytes(numel: int) -> int:
+    return round_up(numel, FP8_BLOCK_NUMEL) // FP8_BLOCK_NUMEL * (FP8_BLOCK_NUMEL + 4)
+
+
+def _encode(shard: torch.Tensor, encoded: torch.Tensor) -> None:
+    codes, scales = _split(encoded)
+    blocks = torch.zeros(codes.shape, dtype=torch.float32, device=codes.device)
+    blocks.view(-1)[: shard.numel()].copy_(shard.view(-1), non_blocking=True)
+    scales.copy_(blocks.abs().amax(-1, keepdim=True).clamp_min(1e-30) / torch.finfo(_FP8).max)
+    codes.copy_(blocks / scales)
+
+
+def _decode(encoded: torch.Tensor) -> torch.Tensor:
+    codes, scales = _split(encoded)
+    return codes.float().mul_(scales).flatten(-2)
 
 
 def _split(encoded: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -37,7 +37,7 @@ class Stream(Protocol):
         """Hold later compute back until the event's job has ended."""
 
     def drain(self) -> None:
-        """Block the host until the jobs that compute has waited for have ended, so that it can read their results."""
+        """Block the host until compute and the jobs that it has waited for have ended, and use no host memory."""
 
     def share(self, memory: torch.Tensor) -> None:
         """Make newly allocated memory safe for jobs to use."""
@@ -174,6 +174,7 @@ class CudaStream:
 
     def drain(self) -> None:
         self._stream.synchronize()
+        torch.cuda.current_stream(self._device).synchronize()
 
     def share(self, memory: torch.Tensor) -> None:
         # The allocator may hand out memory that queued compute still uses, and take it back under a queued job.

@@ -3,6 +3,7 @@
 import os
 import socket
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -18,6 +19,8 @@ from twinshard.transport.messages import Fp8Message, Grid, Message, fp8_wire
 from twinshard.transport.shared import SharedLink, can_share
 from twinshard.transport.stopwatch import Stopwatch
 from twinshard.transport.streams import Event, Job, Memory
+
+_Value = TypeVar("_Value")
 
 
 class Transport:
@@ -38,6 +41,7 @@ class Transport:
         rank, size = group.rank(), group.size()
         if ranks_per_host is None:
             ranks_per_host = count_ranks_per_host(_hosts_of(group))
+        self.rank = rank
         self._on_one_host = ranks_per_host == size
         link = link_type(group, self.device)
         self.route = choose_route(route, size, ranks_per_host, paired=link is not Link)
@@ -56,11 +60,6 @@ class Transport:
     @property
     def scratch_bytes(self) -> int:
         return sum(memory.nbytes for memory in self._scratch.values())
-
-    @property
-    def is_confirmed(self) -> bool:
-        """Whether nothing has been issued since the last vote that ended."""
-        return len(self._voter.ledger.recent) <= 1
 
     def allocate(self, size_bytes: int) -> torch.Tensor:
         """Static memory for transfers. Registered with NCCL, it is sent from in place."""
@@ -208,6 +207,10 @@ class Transport:
     def vote(self, label: str, flags: Sequence[bool] = ()) -> Callable[[], Sequence[bool]]:
         """Check that the ranks are in step. The returned function waits, and says which flags any rank has set."""
         return self._voter.vote(f"{label} of {self._model}", flags)
+
+    def collect(self, value: _Value) -> list[_Value]:
+        """The value of every rank that shares this rank's shards."""
+        return groups.collect(value, self._group)
 
     def vote_among_replicas(self, label: str, flags: Sequence[bool]) -> Sequence[bool]:
         return self._replica_voter.vote(f"{label} of {self._model}", flags)() if self.num_replicas > 1 else flags
