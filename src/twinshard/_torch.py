@@ -1,6 +1,43 @@
-"""Every private torch name that twinshard uses, and the differences between torch versions."""
+"""Every private torch name that twinshard uses, the differences between torch versions, and what we rely on in CUDA.
+
+What follows was read in the source of torch and NCCL, because no run on a CPU can show it.
+
+Kernels, in torch's aten/src/ATen/native:
+- A foreach call is one kernel only if all its tensors are dense, on one device and pairwise of equal shape and
+  strides, and each list has one dtype. Otherwise it is one call for each tensor. In 2.11, only a copy may have
+  another dtype in each list (ForeachUtils.h, cuda/ForeachBinaryOpList.cu).
+- Foreach and fused kernels skip empty tensors and take any alignment. They write through `const_data_ptr()`, so a
+  storage does not learn of the write (cuda/MultiTensorApply.cuh).
+- `cat(out=)` is one kernel for every 64 inputs or more, strided ones too, and moves strided ones an element at a time
+  (cuda/Shape.cu).
+- `split_with_sizes_copy(out=)` is one kernel if all tensors are dense. It then takes them to be contiguous, so a
+  transposed one would get wrong values, on CUDA only (cuda/TensorShape.cu).
+- `sum(dtype=float32, out=)` reads bf16 and fp16 as they are. Only a CPU widens them first (ReduceOpsUtils.h).
+- A copy to or from the host waits for the current stream, unless it is `non_blocking`. It then casts on the device,
+  in a temporary. Freed pinned memory is not reused until the copy has ended, but nothing stops the host from reading
+  or writing it meanwhile (cuda/Copy.cu).
+- Pinned sizes are rounded up to a power of two (../core/CachingHostAllocator.h).
+
+Collectives, in torch/csrc/distributed/c10d/ProcessGroupNCCL.cpp:
+- With `asyncOp` off they run on the current stream and return no work. They neither record that stream nor keep
+  their tensors alive, so the caller must. `all_to_all_single` and `all_reduce` with `async_op=False` do the same.
+- They hand raw pointers to NCCL, so an all-gather from a row of its own output is NCCL's in-place form.
+- A coalesced call is one NCCL group. Its lists must not be empty, and NCCL has no complex dtypes.
+- Without `device_id`, a group's first collective makes its communicator, and registered memory needs that first.
+  Registered memory comes from a private pool of torch's allocator.
+
+NCCL, in src/enqueue.cc:
+- It connects an algorithm, such as ring or tree, when the size of a message first selects it. It connects every
+  channel of a peer on the first send of any size. Both block the host, and allocate outside torch's allocator.
+
+Autograd, in torch/csrc/autograd/engine.cpp:
+- A node with CUDA outputs runs on that device's thread, not the caller's, under the stream of its forward.
+- Final callbacks run on the thread that ends the pass. If the pass reached a CUDA leaf, they run under the streams
+  that were current at `backward()`, which have waited for the leaves' streams.
+"""
 
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
@@ -30,8 +67,14 @@ has_storage = torch._C._has_storage
 
 
 def foreach_copy_(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
-    if targets:
-        torch._foreach_copy_(list(targets), list(sources), non_blocking=True)
+    """Copy with one kernel for each pair of dtypes. A list of mixed dtypes would take one for each tensor."""
+    alike: dict[object, tuple[list[torch.Tensor], list[torch.Tensor]]] = defaultdict(lambda: ([], []))
+    for target, source in zip(targets, sources, strict=True):
+        lists = alike[target.dtype, source.dtype]
+        lists[0].append(target)
+        lists[1].append(source)
+    for lists in alike.values():
+        torch._foreach_copy_(*lists, non_blocking=True)
 
 
 def num_references(storage: torch.UntypedStorage) -> int:
@@ -200,21 +243,30 @@ def profiler_range(verb: str, name: str) -> AbstractContextManager[Any]:
     return _NO_RANGE
 
 
-# Collectives. With asyncOp off, NCCL runs them on the current stream and the host does not wait.
+# Collectives
+
+# Torch 2.13 renamed these two methods, and deprecated the old names.
+_ALL_GATHER, _REDUCE_SCATTER = (
+    ("allgather_into_tensor_coalesced", "reduce_scatter_tensor_coalesced")
+    if torch.__version__ < (2, 13)  # type: ignore[operator]
+    else ("all_gather_single_coalesced", "reduce_scatter_single_coalesced")
+)
 
 
 def _run(collective: Callable[..., Any], options: Any, *tensors: Sequence[torch.Tensor]) -> None:
     options.asyncOp = False
-    if (work := collective(*tensors, options)) is not None:
+    if tensors[0] and (work := collective(*tensors, options)) is not None:
         work.wait()
 
 
 def all_gather_grouped(group: Any, wholes: Sequence[torch.Tensor], parts: Sequence[torch.Tensor]) -> None:
-    _run(group.allgather_into_tensor_coalesced, torch._C._distributed_c10d.AllgatherOptions(), wholes, parts)
+    _run(getattr(group, _ALL_GATHER), torch._C._distributed_c10d.AllgatherOptions(), wholes, parts)
 
 
 def reduce_scatter_grouped(group: Any, parts: Sequence[torch.Tensor], wholes: Sequence[torch.Tensor]) -> None:
-    _run(group.reduce_scatter_tensor_coalesced, dist.ReduceScatterOptions(), parts, wholes)
+    if parts and parts[0].is_complex():
+        parts, wholes = ([torch.view_as_real(tensor).view(-1) for tensor in each] for each in (parts, wholes))
+    _run(getattr(group, _REDUCE_SCATTER), dist.ReduceScatterOptions(), parts, wholes)
 
 
 def default_store() -> dist.Store:
@@ -226,7 +278,7 @@ def abort_process_groups() -> None:
 
 
 def registered_memory(group: dist.ProcessGroup, size_bytes: int, device: torch.device) -> torch.Tensor | None:
-    """Memory that the backend has registered with the network, if this torch and this backend can do that."""
+    """Memory that the backend has registered with the network, if it can. The group must have run a collective."""
     backend = group._get_backend(device)
     if size_bytes and backend.supports_tensor_alloc(device):
         return backend.allocate_tensor(size_bytes, dtype=torch.uint8, device=device)

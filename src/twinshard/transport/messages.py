@@ -1,15 +1,18 @@
 """Messages: the views of one buffer that a transfer needs. Making views is slow, so they are made once."""
 
+import math
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
 
 from twinshard._torch import foreach_copy_
-from twinshard.plan.layout import Layout, lay_out, round_up
+from twinshard.plan.layout import CHUNK_ALIGNMENT_BYTES, Layout, lay_out, round_up
 
 FP8_BLOCK_NUMEL = 128
 _FP8 = torch.float8_e4m3fn
+_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Grid(NamedTuple):
@@ -35,8 +38,7 @@ class Message:
         )
         self.direct: list[torch.Tensor] = []  # bytes, a row for each rank
         self.own: list[torch.Tensor] = []  # where this rank's chunk of each parameter starts its journey
-        self._slots: list[torch.Tensor] = []
-        self._staged: list[torch.Tensor] = []
+        self._packed: list[torch.Tensor] = []  # bytes, with the ranks in the order of the stage
         for slot, dtype in zip(layout.slots, dtypes, strict=True):
             size = slot.chunk_bytes
             chunks = memory[slot.offset_bytes :][: num_hosts * ranks_per_host * size].view(
@@ -46,9 +48,8 @@ class Message:
                 self.own.append(memory.new_empty(0, dtype=dtype))
                 continue
             if slot.packed:
-                self._slots.append(chunks.view(dtype))
+                self._packed.append(chunks.transpose(0, 1))
                 chunks = self.stage[:, :, slot.shard_offset_bytes :][:, :, :size].transpose(0, 1)
-                self._staged.append(chunks.view(dtype))
             else:
                 self.direct.append(chunks.flatten(0, 1))
             self.own.append(chunks[host, local_rank].view(dtype))
@@ -75,10 +76,34 @@ class Message:
         foreach_copy_(self._shaped, shards)
 
     def pack(self) -> None:
-        foreach_copy_(self._staged, self._slots)
+        """Copy the packed slots into the stage. On CUDA that is one kernel."""
+        if self._packed:
+            stage, columns, _ = self._columns
+            torch.cat(columns, 2, out=stage)
 
     def unpack(self) -> None:
-        foreach_copy_(self._slots, self._staged)
+        """Copy the stage into the packed slots. On CUDA that is one kernel, unless the ranks must change order."""
+        if self._packed:
+            stage, columns, widths = self._columns
+            if self.grid.ranks_per_host == 1:
+                torch.split_with_sizes_copy(stage, widths, 2, out=columns)
+            else:  # CUDA's kernel for a split would ignore that the columns are transposed
+                foreach_copy_(columns, stage.split(widths, 2))
+
+    @cached_property
+    def _columns(self) -> tuple[torch.Tensor, list[torch.Tensor], list[int]]:
+        """The stage, the packed slots and gaps that lie side by side in it, and their widths.
+
+        A strided kernel moves one element at a time, so they are viewed as the widest words that fit.
+        Only jobs read this, so the gaps are allocated on the stream that uses them.
+        """
+        word = _WORDS[math.gcd(max(_WORDS), *(slot.shape[2] for slot in self._packed))]
+        columns = []
+        for slot in self._packed:
+            columns.append(slot.view(word))
+            if gap_bytes := -slot.shape[2] % CHUNK_ALIGNMENT_BYTES:
+                columns.append(slot.new_zeros(*slot.shape[:2], gap_bytes).view(word))
+        return self.stage.view(word), columns, [column.shape[2] for column in columns]
 
 
 def fp8_wire(layout: Layout, dtypes: Sequence[torch.dtype], lossy: Sequence[bool], num_ranks: int) -> Layout:
