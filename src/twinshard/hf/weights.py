@@ -22,6 +22,7 @@ from twinshard.engine.shards import bindings_of, replace
 from twinshard.errors import TwinshardError
 from twinshard.hf.conversions import Sources
 from twinshard.hf.files import WeightFiles, find_file
+from twinshard.transport.groups import device_of
 
 logger = logging.getLogger(__name__)
 
@@ -49,7 +50,8 @@ def from_pretrained(
         dtype: of the weights. By default, the saved one. With `param_dtype`, trainable weights are held in fp32.
         shard_options: as for `twinshard.shard`.
     """
-    name, device = os.fspath(name_or_dir), start_ranks()
+    name = os.fspath(name_or_dir)
+    start_ranks()
     ranks, task = idle_ranks(), f"load the model {name!r}"
 
     def build() -> _Loading:
@@ -70,8 +72,7 @@ def from_pretrained(
         loading.untie(differing)
     new_weights = ranks.broadcast(ranks.attempt(task, loading.make_the_rest))
     model = shard(loading.model, initialize=False, **shard_options)
-    place = torch.device("cpu") if shard_options.get("offload") else device
-    ranks.attempt(task, lambda: loading.fill(new_weights, place, pinned=device.type == "cuda" and place != device))
+    ranks.attempt(task, lambda: loading.fill(new_weights, offload=shard_options.get("offload", False)))
     return model.eval()
 
 
@@ -191,13 +192,15 @@ class _Loading:
         return values
 
     @torch.no_grad()
-    def fill(self, new_weights: dict[str, torch.Tensor], device: torch.device, *, pinned: bool) -> None:
+    def fill(self, new_weights: dict[str, torch.Tensor], *, offload: bool) -> None:
         """Give each shard its memory and its rows."""
         bindings = bindings_of(self.model)
         for names in tied_names(self.model):
             param = self.model.get_parameter(names[0])
             box, stored = Box.held(param), self._stored(names)
-            local = torch.empty(local_part(param).shape, dtype=param.dtype, device=device, pin_memory=pinned)
+            device = device_of(param.device_mesh)  # the mesh may be of CPUs on a host that has GPUs
+            place, pinned = "cpu" if offload else device, offload and device.type == "cuda"
+            local = torch.empty(local_part(param).shape, dtype=param.dtype, device=place, pin_memory=pinned)
             if box.numel:
                 local.copy_(self.sources.read(stored[0], box) if stored else new_weights[names[0]][box.slices])
             replace(param, nn.Parameter(make_dtensor(local, param._spec), param.requires_grad), bindings[param])
