@@ -194,6 +194,20 @@ def test_a_job_that_does_not_fit_names_the_budget_that_would(capsys, config, tmp
     assert _plan(capsys, config, "--memory-budget", re.search(r"would is (\w+)", error)[1])[0] == 0
 
 
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        (["--gpus", 1], "768.0 MiB"),
+        (["--gpus", 8], "4.2 GiB"),  # one communicator, and seven peers of an all-to-all
+        (["--gpus", 32, "--replicas", 2], "5.6 GiB"),  # and three more communicators
+        (["--gpus", 8, "--gpu", "l40s"], "1.2 GiB"),
+    ],
+)
+def test_a_plan_leaves_room_for_cuda_and_nccl(capsys, config, options, expected):
+    assert re.search(f"CUDA and NCCL +{expected}", _plan(capsys, config, *options)[1])
+
+
+@mock.patch("twinshard.cli.plan.traffic.estimate_overhead_bytes", lambda *_, **__: 0)  # so that the peak is in MiB
 def test_the_picture_and_the_trace_show_the_reported_step(capsys, config, tmp_path):
     files = ["--picture", tmp_path / "step.png", "--trace", tmp_path / "step.json"]
     status, out, _ = _plan(capsys, config, "--gpus", 32, "--replicas", 2, "--accumulate", 2, "--host-local", 3, *files)

@@ -4,7 +4,6 @@ The first step gives the sizes, and the second, once kernels and links are warm,
 A larger batch, or a loop that keeps more alive, brings a leaner plan before it runs and is then measured in turn.
 """
 
-import os
 from collections.abc import Callable, Iterator
 from dataclasses import astuple, dataclass, fields, replace
 from typing import Any
@@ -12,8 +11,9 @@ from typing import Any
 import torch
 
 from twinshard._torch import tree_leaves
+from twinshard.engine.card import Card
 from twinshard.engine.engine import Engine, Observer
-from twinshard.engine.memory import local_bytes, memory_by_kind
+from twinshard.engine.memory import local_bytes, memory_by_kind, warm_up_links
 from twinshard.engine.meter import Meter
 from twinshard.errors import BudgetError
 from twinshard.plan.layout import MAX_PARTS
@@ -22,7 +22,7 @@ from twinshard.plan.operations import Resource
 from twinshard.plan.planner import choose_plan, leanest_plan
 from twinshard.plan.schedule import NUM_BUFFERS
 from twinshard.plan.simulator import Prediction, simulate
-from twinshard.plan.sizes import Budget, parse_budget
+from twinshard.plan.sizes import OVERHEAD, Budget
 from twinshard.plan.workload import Workload
 from twinshard.transport import groups
 
@@ -63,8 +63,10 @@ class _Load:
 
 class Budgeter:
     def __init__(self, engine: Engine, budget: Budget) -> None:
-        self._engine, self._device = engine, engine.transport.device
-        self.budget_bytes = -int(self._maximum([-parse_budget(budget, device_bytes=_device_bytes(self._device))])[0])
+        self._engine, self._budget = engine, budget
+        warm_up_links(engine)
+        self._card = Card(engine.transport, engine.options.mesh)
+        self._survey()
         self.workload: Workload | None = None  # the same on all ranks
         self.prediction: Prediction | None = None
         self._meter: Meter | None = None
@@ -74,7 +76,7 @@ class Budgeter:
         self._stepped = False
         self._graphs: list[tuple[Callable[[], object], int]] = []  # that wait for backward, and their inputs' sizes
         self._latest_numel = 0
-        self._peak_before_bytes = self._device_peak_bytes()
+        self._peak_before_bytes = self._card.peak_bytes()
         engine.adopt(leanest_plan(len(engine.structure.blocks)))
 
     def forward_begins(self, arguments: object) -> None:
@@ -120,11 +122,17 @@ class Budgeter:
         meter.stop()
         self._meter, engine.observer = None, Observer()
         self._num_measured_steps += 1
+        self._survey()
         self.workload = self._agree(self._complete(meter.workload(), load))
         if self._num_measured_steps >= _NUM_MEASURED_STEPS:
             self._adopt(self.workload)
         elif sum(peak_by_kind(self.workload, engine.plan).values()) > self.budget_bytes:
             choose_plan(self.workload, self.budget_bytes)  # raises, with the remedy
+
+    def _survey(self) -> None:
+        """Look at the card again, because kernels that load late, and other processes, take more of it."""
+        budget_bytes, self._overhead_bytes = self._card.survey(self._budget)
+        self.budget_bytes = -int(self._maximum([-budget_bytes])[0])
 
     def _make_room(self, before: "_Load") -> None:
         """Attention may store a square of the length, so assume that until the larger step has been measured."""
@@ -163,9 +171,9 @@ class Budgeter:
         fixed["transfer scratch"] -= sum(lanes[NUM_BUFFERS:])
         buffers = local_bytes(buffer for module in engine.structure.names for buffer in module._buffers.values())
         fixed["other"] = buffers
-        if self._device.type == "cuda":  # other models, data and workspaces
+        if (allocated_bytes := self._card.allocated_bytes()) is not None:  # other models, data and workspaces
             elsewhere = held["shards"] + held["gradients"] + held["optimizer state"] if engine.options.offload else 0
-            fixed["other"] = max(torch.cuda.memory_allocated(self._device) - sum(held.values()) + elsewhere, 0)
+            fixed["other"] = max(allocated_bytes - sum(held.values()) + elsewhere, 0)
         workload = replace(
             workload,
             fixed_bytes=fixed,
@@ -176,11 +184,11 @@ class Budgeter:
             uses_no_sync=bool(load.uses_no_sync),
         )
         # A new record of the allocator's belongs to this step, and shows what saved tensors do not, such as workspaces.
-        peak_bytes, before = self._device_peak_bytes(), self._peak_before_bytes
+        peak_bytes, before = self._card.peak_bytes(), self._peak_before_bytes
         self._peak_before_bytes = peak_bytes
         if peak_bytes > before:
             fixed["other"] += max(peak_bytes - sum(peak_by_kind(workload, engine.plan).values()), 0)
-        return workload
+        return replace(workload, fixed_bytes=fixed | {OVERHEAD: self._overhead_bytes})
 
     def _agree(self, workload: Workload) -> Workload:
         """The worst over all ranks, but the shortest transfers: a longer one includes waiting for the others."""
@@ -207,9 +215,6 @@ class Budgeter:
     def _maximum(self, values: list[float]) -> list[float]:
         return groups.maximum(values, self._engine.options.mesh)
 
-    def _device_peak_bytes(self) -> int:
-        return torch.cuda.max_memory_allocated(self._device) if self._device.type == "cuda" else 0
-
 
 def _optimizer_transient_bytes(engine: Engine) -> int:
     """Stock optimizers need a copy of the shards with `foreach`, a few of one shard without, and nothing when fused."""
@@ -220,9 +225,3 @@ def _optimizer_transient_bytes(engine: Engine) -> int:
         foreach = engine.transport.device.type == "cuda" if foreach is None else foreach
         needs.append(0 if optimizer.defaults.get("fused") else sum(sizes) if foreach else 3 * max(sizes))
     return max(needs)
-
-
-def _device_bytes(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).total_memory
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // int(os.environ.get("LOCAL_WORLD_SIZE", 1))

@@ -1,4 +1,4 @@
-"""Counts the memory that a sharded model holds."""
+"""Counts the memory that a sharded model holds, and has NCCL take its own before the first step."""
 
 from collections.abc import Iterable
 
@@ -6,6 +6,8 @@ import torch
 
 from twinshard._torch import tree_leaves
 from twinshard.engine.engine import Engine
+from twinshard.engine.units import sum_dtype
+from twinshard.transport import groups
 
 _BUFFER_KINDS = {
     "gather": "gather buffers",
@@ -27,6 +29,19 @@ def optimizer_bytes(engine: Engine) -> int:
         optimizer.state.get(parameter) for optimizer in engine.optimizers for parameter in engine.structure.members
     ]
     return local_bytes(tree_leaves(states))
+
+
+def warm_up_links(engine: Engine) -> None:
+    """Connect all that the model's transfers will use. All ranks must call it, after comparing their options."""
+    if engine.in_place:
+        return
+    options = engine.options
+    dtypes = {form.dtypes[0] for unit in engine.units for form in unit.gradients(options.reduce_dtype)}
+    # Ranks that froze different parameters get their error from the first pass, so they must not part ways here.
+    (narrow,) = groups.maximum([any(dtype != sum_dtype(dtype) for dtype in dtypes)], options.mesh)
+    engine.transport.warm_up(
+        narrow_gradients=bool(narrow), narrow_partial_sums=bool(narrow) and options.reduce_dtype == torch.bfloat16
+    )
 
 
 def memory_by_kind(engine: Engine) -> dict[str, int]:

@@ -3,16 +3,24 @@
 A segment is a contiguous matrix with one row for each member of the link.
 """
 
+import weakref
 from collections.abc import Sequence
+from typing import Literal
 
 import torch
 import torch.distributed as dist
 
 from twinshard._torch import all_gather_grouped, reduce_scatter_grouped
+from twinshard.plan.layout import CHUNK_ALIGNMENT_BYTES, round_up
 from twinshard.transport.groups import subgroup
-from twinshard.transport.streams import Job
+from twinshard.transport.streams import Job, finish
 
 Segments = Sequence[torch.Tensor]
+Collective = Literal["all-gather", "reduce-scatter", "all-to-all", "all-reduce"]
+
+# NCCL chooses its algorithm by the size of a message, and connects each when it first uses it.
+_WARM_UP_BYTES = {"cuda": (0, 2**25), "cpu": (0, 2**12)}
+_warm: weakref.WeakKeyDictionary[dist.ProcessGroup, set[Collective]] = weakref.WeakKeyDictionary()
 
 
 class Link:
@@ -24,6 +32,24 @@ class Link:
 
     def _connect(self, group: dist.ProcessGroup, members: Sequence[int]) -> None:
         self._group = subgroup(group, members)
+
+    def warm_up(self, collective: Collective, device: torch.device) -> None:
+        """Run a collective on dummy data, unless the process group has done so before. All members must call it."""
+        done = _warm.setdefault(self._group, set())
+        if collective in done:
+            return
+        dtype = torch.bfloat16 if collective == "all-to-all" else torch.float32
+        for size_bytes in _WARM_UP_BYTES[device.type]:
+            row_numel = round_up(size_bytes // (self.size * dtype.itemsize) + 1, CHUNK_ALIGNMENT_BYTES)
+            segment = torch.zeros(self.size, row_numel, dtype=dtype, device=device)
+            if collective == "all-gather":
+                finish(self.all_gather([segment.view(torch.uint8)], 0))
+            elif collective == "all-reduce":
+                self.all_reduce(segment)
+            else:
+                inbox = segment.new_empty(self.inbox_numel([row_numel], collective == "all-to-all"))
+                finish(self.reduce_scatter([segment], [segment.new_empty(row_numel, dtype=torch.float32)], inbox, 0))
+        done.add(collective)
 
     def allocate(self, size_bytes: int) -> torch.Tensor | None:
         """Memory for segments, if the link needs a special kind."""
@@ -62,6 +88,9 @@ class PairedLink(Link):
     def _connect(self, group: dist.ProcessGroup, members: Sequence[int]) -> None:
         self._group, self._members = group, members
         self._others = [(self.place + distance) % self.size for distance in range(1, self.size)]
+
+    def warm_up(self, collective: Collective, device: torch.device) -> None:
+        """Its connections take no memory worth counting."""
 
     def all_gather(self, segments: Segments, tag: int) -> Job:
         # Gloo sends only once the receiver has said that it is ready, and that word queues behind bulk data.

@@ -14,7 +14,7 @@ from twinshard.plan.layout import Layout
 from twinshard.plan.routes import RouteName, choose_route, count_ranks_per_host
 from twinshard.transport import groups, streams
 from twinshard.transport.ledger import Voter
-from twinshard.transport.links import Link, PairedLink
+from twinshard.transport.links import Collective, Link, PairedLink
 from twinshard.transport.messages import Fp8Message, Grid, Message, fp8_wire
 from twinshard.transport.shared import SharedLink, can_share
 from twinshard.transport.stopwatch import Stopwatch
@@ -43,6 +43,7 @@ class Transport:
             ranks_per_host = count_ranks_per_host(_hosts_of(group))
         self.rank = rank
         self._on_one_host = ranks_per_host == size
+        self.num_host_peers = ranks_per_host - 1
         link = link_type(group, self.device)
         self.route = choose_route(route, size, ranks_per_host, paired=link is not Link)
         width = self.route.ranks_per_host
@@ -60,6 +61,29 @@ class Transport:
     @property
     def scratch_bytes(self) -> int:
         return sum(memory.nbytes for memory in self._scratch.values())
+
+    @property
+    def is_confirmed(self) -> bool:
+        """Whether nothing has been issued since the last vote that ended."""
+        return len(self._voter.ledger.recent) <= 1
+
+    def warm_up(self, *, narrow_gradients: bool, narrow_partial_sums: bool) -> None:
+        """Run each collective that the route will use. All ranks must call it, with the same arguments.
+
+        NCCL allocates a connection's buffers on first use, outside torch's allocator. For a reduction that would
+        be at the activations' peak, when torch's cache may hold all that the card has.
+        The flags say what travels in a narrower dtype than it is summed in, which takes an all-to-all.
+        """
+        uses: list[tuple[Link, Collective]] = [(self._all, "all-gather")]
+        levels = [(self._within_host or self._all, narrow_gradients)]
+        levels += [(self._between_hosts, narrow_partial_sums)] if self._within_host else []
+        for link, narrow in levels:
+            # Host-local copies are gathered level by level, and the norms' gradients always travel in fp32.
+            uses += [(link, "all-gather"), (link, "reduce-scatter")]
+            uses += [(link, "all-to-all")] if narrow else []
+        uses += [(self._replicas, "all-reduce")] if self.num_replicas > 1 else []
+        for link, collective in uses:
+            link.warm_up(collective, self.device)
 
     def allocate(self, size_bytes: int) -> torch.Tensor:
         """Static memory for transfers. Registered with NCCL, it is sent from in place."""
@@ -144,6 +168,8 @@ class Transport:
 
         With two levels, the hosts' partial sums travel in `partial_dtype`.
         """
+        if not message.layout.shard_bytes:  # all its parameters are empty
+            return self._submit("reduce", name, lambda tag: iter(()))
         dtype, within = message.own[0].dtype, self._within_host
         segments = message.typed_segments()
         sums = [
@@ -192,6 +218,8 @@ class Transport:
         sent = 2 * flat.nbytes * (self.num_replicas - 1) // self.num_replicas
         self.wire_bytes += sent
         self.inter_host_bytes += sent
+        # Compute may only just have queued the zeros for a parameter without a gradient, which no schedule shows.
+        self.stream.follow_compute()
         ledger = self._replica_voter.ledger
         ledger.record(f"average {name} of {self._model}")
         event = ledger.last_events["transfer"] = self._submit("average", name, job)

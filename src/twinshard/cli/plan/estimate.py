@@ -5,6 +5,7 @@ from dataclasses import replace
 from twinshard.cli.plan.dry_run import Profile
 from twinshard.cli.plan.hardware import Effort, Hardware
 from twinshard.cli.plan.traffic import Sharding, Traffic
+from twinshard.plan.sizes import OVERHEAD
 from twinshard.plan.workload import Workload
 
 # Passes over a shard's bytes at the end of a step: 2 to divide, 3 to clip, and 7 for fused AdamW.
@@ -34,6 +35,7 @@ def estimate(profile: Profile, hardware: Hardware, sharding: Sharding, *, num_mi
             "optimizer state": 2 * shard_bytes,
             "transfer scratch": traffic.scratch.total(),
             "other": profile.buffer_bytes,
+            OVERHEAD: traffic.overhead_bytes(),
         },
         head_forward_seconds=hardware.seconds(profile.outside.forward),
         head_backward_seconds=hardware.seconds(profile.outside.backward),

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from twinshard.cli.bench.wires import Cluster
+from twinshard.plan.sizes import NVLINK_CHANNELS
 
 # Fitted to published A100 runs by benchmarks/validate_published.py, and assumed for the other GPUs.
 MATMUL_EFFICIENCY = 0.71
@@ -12,6 +13,7 @@ HOST_US = 143.0
 # Assumed.
 _BANDWIDTH_EFFICIENCY = 0.8  # of memory, and of the links within a host
 _FABRIC_US = 1.0
+_PCIE_CHANNELS = 4
 
 
 class Effort(NamedTuple):
@@ -32,6 +34,7 @@ class Hardware:
     kernel_seconds: float = 3e-6
     interference: float = 0.1  # the share of a transfer's time that compute loses to it
     uses_gloo: bool = False  # which packs fewer parameters than NCCL
+    num_channels: int = 0  # of each of NCCL's connections; 0 is a device without CUDA
     cluster: Cluster
 
     def seconds(self, effort: Effort) -> float:
@@ -51,6 +54,7 @@ def _gpu(name: str, *, memory_gib: float, tflops: float, memory_gb_s: float, fab
         peak_flops=tflops * 1e12,
         matmul_flops=tflops * 1e12 * MATMUL_EFFICIENCY,
         memory_bytes_per_second=memory_gb_s * 1e9 * _BANDWIDTH_EFFICIENCY,
+        num_channels=NVLINK_CHANNELS if fabric_gb_s > 64 else _PCIE_CHANNELS,
         cluster=Cluster(
             ranks_per_host=8, host_gbps=HOST_GBPS, fabric_gbps=fabric_gbps, host_us=HOST_US, fabric_us=_FABRIC_US
         ),

@@ -12,6 +12,7 @@ from twinshard.cli.plan.hardware import Effort, Hardware
 from twinshard.errors import TwinshardError
 from twinshard.plan.layout import Layout, lay_out, split_into_parts
 from twinshard.plan.routes import RouteName, choose_route
+from twinshard.plan.sizes import estimate_overhead_bytes
 from twinshard.plan.workload import UnitCost
 from twinshard.transport.messages import fp8_wire
 
@@ -78,6 +79,18 @@ class Traffic:
             sum_bytes=sum(part.size_bytes for part in sums),
             reduce_seconds=sum(self._reduce(part, dtype) for part in sent),
             average_seconds=sum(map(self._average, sums)),
+        )
+
+    def overhead_bytes(self) -> int:
+        """What a rank holds outside torch's allocator."""
+        if not self._hardware.num_channels:
+            return 0
+        narrow = (self._sharding.reduce_dtype or self._dtype) != torch.float32
+        return estimate_overhead_bytes(
+            self.route,
+            num_replicas=self._sharding.num_replicas,
+            num_peers=(self.route.num_ranks // self.num_hosts - 1) * narrow,
+            num_channels=self._hardware.num_channels,
         )
 
     def _with_gathers(self, cost: UnitCost, unit: Parameters, layout: Layout) -> UnitCost:
