@@ -142,13 +142,21 @@ def test_a_config_is_read_as_editors_save_it(tmp_path):
         ("ring", 4, 1, 0.06 + 3e-6, 0),
         ("ring", 8, 2, 0.7 + 16e-6, 7e8),  # one ring, with the host's whole network
         ("ring", 2, 2, 1.6 + 10e-6, 16e8),  # four rings side by side
-        ("all-to-all", 8, 2, 1.6 + 16e-6, 16e8),
+        ("all-to-all", 8, 2, 1.6 + 10e-6, 16e8),  # all peers at once, so one hop
+        ("all-to-all", 4, 1, 0.06 + 1e-6, 0),
+        ("all-to-all", 1, 1, 0, 0),
         ("tree", 8, 2, 1.4 + 26e-6, 14e8),
         ("ring", 1, 1, 0, 0),
     ],
 )
 def test_the_cost_of_800_megabytes(pattern, num_ranks, num_hosts, seconds, inter_host_bytes):
     assert CLUSTER.cost(pattern, 800_000_000, num_ranks, num_hosts) == pytest.approx((seconds, inter_host_bytes))
+
+
+def test_small_messages_among_one_rank_of_each_host_take_few_hops():
+    sending = 4 * 63 * 16e-9  # four groups side by side, and 16 bytes from each rank
+    assert CLUSTER.cost("ring", 64 * 16, 64, 64).seconds == pytest.approx(sending / 0.75 + (6 * 10 + 64 * 2.8) * 1e-6)
+    assert CLUSTER.cost("ring", 64 * 10**6, 64, 64).seconds == pytest.approx(4 * 63e-3 + 63 * 10e-6)
 
 
 def _use_the_stub():
