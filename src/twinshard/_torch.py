@@ -8,6 +8,7 @@ Kernels, in torch's aten/src/ATen/native:
   another dtype in each list (ForeachUtils.h, cuda/ForeachBinaryOpList.cu).
 - Foreach and fused kernels skip empty tensors and take any alignment. They write through `const_data_ptr()`, so a
   storage does not learn of the write (cuda/MultiTensorApply.cuh).
+- A foreach copy widens bf16 and fp16 to fp32 and narrows them again (cuda/ForeachFunctors.cuh).
 - `cat(out=)` is one kernel for every 64 inputs or more, strided ones too, and moves strided ones an element at a time
   (cuda/Shape.cu).
 - `split_with_sizes_copy(out=)` is one kernel if all tensors are dense. It then takes them to be contiguous, so a
@@ -70,6 +71,9 @@ def foreach_copy_(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tenso
     """Copy with one kernel for each pair of dtypes. A list of mixed dtypes would take one for each tensor."""
     alike: dict[object, tuple[list[torch.Tensor], list[torch.Tensor]]] = defaultdict(lambda: ([], []))
     for target, source in zip(targets, sources, strict=True):
+        if target.dtype is source.dtype and target.itemsize == 2 and not target.is_cpu:
+            # CUDA would pass them through fp32, which changes a NaN's bits, and copies are compared bit for bit.
+            target, source = target.view(torch.int16), source.view(torch.int16)
         lists = alike[target.dtype, source.dtype]
         lists[0].append(target)
         lists[1].append(source)

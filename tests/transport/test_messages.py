@@ -92,3 +92,15 @@ def test_a_foreach_copy_gets_lists_of_one_dtype_each():
         [1, 1]
     ] * 3
     assert [target.tolist() for target in targets] == [[number] * 2 for number in range(9)]
+
+
+def test_a_device_copies_bf16_as_integers_so_that_nans_keep_their_bits():
+    target, source = torch.empty(2, 3, dtype=torch.bfloat16, device="meta")
+    with mock.patch.object(torch, "_foreach_copy_") as copy:
+        foreach_copy_([target], [source])
+    assert [tensors[0].dtype for tensors in copy.call_args.args] == [torch.int16] * 2
+
+    bits = torch.tensor([0x7FC0, 0x7FC1, -1], dtype=torch.int16, device=DEVICE)
+    target = torch.zeros(3, dtype=torch.bfloat16, device=DEVICE)
+    foreach_copy_([target], [bits.view(torch.bfloat16)])
+    assert torch.equal(target.view(torch.int16), bits)
