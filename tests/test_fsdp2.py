@@ -1,6 +1,7 @@
 """FSDP2 scripts, run once on torch's `fully_shard` and once on ours."""
 
 import inspect
+from unittest import mock
 
 import pytest
 import torch
@@ -167,3 +168,16 @@ def _check_refusals():
 
 def test_what_would_change_results_is_refused_by_name():
     run(2, _check_refusals)
+
+
+def _check_inputs_are_moved():
+    """On a CPU the meta device stands in for the GPU, and a hook ends the call once it has seen its input."""
+    model = twinshard.fully_shard(torch.nn.Linear(4, 4))
+    model.register_forward_pre_hook(lambda _, args: {}[args[0].device.type])
+    device = "meta" if DEVICE == "cpu" else DEVICE
+    with mock.patch.object(model.weight.device_mesh, "_device_type", device), pytest.raises(KeyError, match=device):
+        model(torch.ones(4))
+
+
+def test_the_root_moves_its_inputs_to_its_device():
+    run(2, _check_inputs_are_moved)

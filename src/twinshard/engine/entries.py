@@ -132,6 +132,13 @@ class Entry:
         guard, thread, hooks = self.root.guard, get_ident(), saved_tensor_hooks_in_force()
         try:
             self.begin_pass()
+            if (
+                self is self.root
+                and self.mark
+                and self.mark.is_block is None
+                and self.mark.options.mesh.device_type != "cpu"
+            ):
+                args, kwargs = _moved((args, kwargs), self.mark.options.mesh.device_type)
             return self._enter(args, kwargs)
         except BaseException:
             if guard.forward_thread == thread:
@@ -205,6 +212,12 @@ def root_entry(model: nn.Module) -> Entry:
     if entry is None:
         raise TwinshardError(f"This {type(model).__name__} is not sharded. Call twinshard.shard(model) first.")
     return entry.root
+
+
+@uncompiled(callees=True)
+def _moved(tree: Any, device: str) -> Any:
+    """Scripts rely on FSDP2's root to move their inputs to the current GPU."""
+    return tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), tree)
 
 
 def _cast(tree: Any, dtype: torch.dtype) -> Any:
