@@ -173,6 +173,7 @@ def test_what_would_change_results_is_refused_by_name():
 def _check_inputs_are_moved():
     """On a CPU the meta device stands in for the GPU, and a hook ends the call once it has seen its input."""
     model = twinshard.fully_shard(torch.nn.Linear(4, 4))
+    model(torch.ones(4))
     model.register_forward_pre_hook(lambda _, args: {}[args[0].device.type])
     device = "meta" if DEVICE == "cpu" else DEVICE
     with mock.patch.object(model.weight.device_mesh, "_device_type", device), pytest.raises(KeyError, match=device):

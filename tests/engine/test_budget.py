@@ -94,7 +94,7 @@ def test_a_longer_batch_on_one_rank_gets_a_leaner_plan_before_it_runs():
 
 
 def _check_pinned(path):
-    plan = Job(3, memory_budget="1GiB").steps(3).plan
+    plan = Job(3, memory_budget="8GiB").steps(3).plan
     assert any(block.reduce == "once" for block in plan.blocks)
     plan.save(path / f"{dist.get_rank()}.json")
     assert Job(plan=path / f"{dist.get_rank()}.json").steps(1).plan == plan

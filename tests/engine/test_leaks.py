@@ -52,7 +52,7 @@ def _check_deletion():
     def ours():
         return [thread.name for thread in threading.enumerate() if thread.name.startswith("twinshard")]
 
-    model = sharded(memory_budget="1GiB")
+    model = sharded(memory_budget="8GiB")
     optimizer = torch.optim.AdamW(model.parameters())
     for _ in range(4):
         model(tokens()).backward()

@@ -82,7 +82,7 @@ WAYS = {
     "whole model": dict,
     "sharded model": lambda: {"model": twinshard.shard(llama(), recompute=1)},
     "options": lambda: {"given": {"shard_options": {"resident": True}}},
-    "budget": lambda: {"given": {"shard_options": {"memory_budget": "1GiB"}}},
+    "budget": lambda: {"given": {"shard_options": {"memory_budget": "8GiB"}}},
     "model_init": lambda: {"given": {"model_init": lambda: llama()}},
     "early optimizer": _with_optimizer,
     "recomputation": lambda: {"gradient_checkpointing": True},

@@ -13,6 +13,7 @@ from twinshard.engine.calls import Site
 from twinshard.engine.engine import Engine
 from twinshard.engine.gradients import Switches
 from twinshard.engine.guard import Guard
+from twinshard.engine.memory import warm_up_links
 from twinshard.engine.optimizers import watch_optimizers
 from twinshard.engine.shards import check_agreement
 from twinshard.engine.structure import Structure
@@ -48,6 +49,7 @@ def assemble(
     check_agreement(options.describe() + facts, options.mesh)
 
     engine = Engine(structure, transport, options, switches, guard)
+    warm_up_links(engine)
     engine.adopt(options.plan_for(len(structure.blocks)))
     if marks[root].is_block is None:
         follow_marks(engine, marks)

@@ -13,7 +13,7 @@ import torch
 from twinshard._torch import tree_leaves
 from twinshard.engine.card import Card
 from twinshard.engine.engine import Engine, Observer
-from twinshard.engine.memory import local_bytes, memory_by_kind, warm_up_links
+from twinshard.engine.memory import local_bytes, memory_by_kind
 from twinshard.engine.meter import Meter
 from twinshard.errors import BudgetError
 from twinshard.plan.layout import MAX_PARTS
@@ -64,7 +64,6 @@ class _Load:
 class Budgeter:
     def __init__(self, engine: Engine, budget: Budget) -> None:
         self._engine, self._budget = engine, budget
-        warm_up_links(engine)
         self._card = Card(engine.transport, engine.options.mesh)
         self._survey()
         self.workload: Workload | None = None  # the same on all ranks
