@@ -6,15 +6,17 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Shard
 from torch.nn import functional as F
 
 import twinshard
 from tests.adversary import adversarial_streams
+from tests.optimizers import local, optimizer_pair
 from tests.pool import DEVICE
 from twinshard.engine import linear
 from twinshard.engine.entries import root_entry
 from twinshard.plan import routes
+from twinshard.transport import links, transport
 
 VOCABULARY, WIDTH, DEPTH = 29, 10, 5
 
@@ -108,6 +110,25 @@ def whole(tensor):
     return tensor.detach().clone()
 
 
+def wholes(tensors):
+    """`whole` of each value. Shards of rows travel in one collective, which is many times quicker than one for each."""
+    rows = {name: t for name, t in tensors.items() if isinstance(t, DTensor) and t.placements == (Shard(0),)}
+    found = {name: None if t is None else whole(t) for name, t in tensors.items() if name not in rows}
+    if rows:
+        (mesh,) = {tensor.device_mesh for tensor in rows.values()}
+        padded = []
+        for tensor in rows.values():
+            own, num_rows = local(tensor).to(DEVICE), -(-len(tensor) // mesh.size())
+            assert len(own) == len(range(len(tensor))[num_rows * mesh.get_local_rank() :][:num_rows])
+            padded.append(torch.cat([own, own.new_zeros(num_rows - len(own), *tensor.shape[1:])]))
+        sent = torch.cat([part.flatten().double() for part in padded])
+        dist.all_gather(received := [torch.empty_like(sent) for _ in range(mesh.size())], sent, mesh.get_group())
+        columns = torch.stack(received).split([part.numel() for part in padded], dim=1)
+        for (name, tensor), part in zip(rows.items(), columns, strict=True):
+            found[name] = part.flatten()[: tensor.numel()].view(tensor.shape).to(tensor.dtype)
+    return {name: found[name] for name in tensors}
+
+
 def drop_in(model, **options):
     for layers in [module for module in model.modules() if isinstance(module, nn.ModuleList)][::-1]:
         for layer in layers:
@@ -124,6 +145,13 @@ def as_if_large():
     return stack
 
 
+def over(link):
+    """Choose how CPU ranks exchange bytes. `collectives` is the code that NCCL runs, here on Gloo's collectives."""
+    if link == "collectives":
+        return mock.patch.object(transport, "link_type", lambda *_: links.Link)
+    return mock.patch.object(transport, "can_share", lambda *_: False) if link == "sockets" else nullcontext()
+
+
 def average_gradients(model, group=None):
     """What data parallelism means: a gradient that no rank has stays None."""
     parameters = list(model.parameters())
@@ -138,29 +166,30 @@ def average_gradients(model, group=None):
             parameter.grad = (part / dist.get_world_size(group)).view_as(parameter).to(parameter.dtype)
 
 
-def train(case, wrap, group=None):
+def train(case, wrap, group, make_optimizer):
     """Return the losses, the gradients of each step, and the final state. Without `wrap` nothing is sharded."""
     torch.manual_seed(0)
     case.data = torch.Generator().manual_seed(100 + dist.get_rank(group))
     case.wrap = wrap or (lambda model: model.to(DEVICE))
     model = case.wrap(case.build())
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.5, weight_decay=0.05)
+    optimizer = make_optimizer(model.parameters())
     seen = {}
     for step in range(case.num_steps):
         torch.manual_seed(step)
         seen[f"loss {step}"] = whole(case.backward(model, step))
         if wrap is None:
             average_gradients(model, group)
-        for name, parameter in model.named_parameters():
-            seen[f"gradient {step} of {name}"] = None if parameter.grad is None else whole(parameter.grad)
+        seen |= wholes({f"gradient {step} of {name}": parameter.grad for name, parameter in model.named_parameters()})
         case.update(model, optimizer, step)
     return seen | {name: whole(value) for name, value in model.state_dict().items()}
 
 
-def assert_parity(case, wrap=None, *, large=True, seed=0, group=None, **options):
-    expected = train(case, None, group)
+def assert_parity(case, wrap=None, *, large=True, seed=0, group=None, optimizer="stock", **options):
+    ours, theirs = optimizer_pair(optimizer)
+    expected = train(case, None, group, theirs)
+    wrap = wrap or (lambda model: twinshard.shard(model, **case.options(model) | options))
     with adversarial_streams(seed), as_if_large() if large else nullcontext():
-        actual = train(case, wrap or (lambda model: twinshard.shard(model, **case.options(model) | options)), group)
+        actual = train(case, wrap, group, ours)
     assert actual.keys() == expected.keys()
     for name, value in expected.items():
         assert (value is None) == (actual[name] is None), f"{name} is None on one side only"

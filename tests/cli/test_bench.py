@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
-from tests.pool import DEVICE, Pool, run
+from tests.pool import DEVICE, PLAIN_BACKEND, Pool, run
 from twinshard import TwinshardError
 from twinshard.cli.bench import models
 from twinshard.cli.bench.config import CONTENDERS, parse
@@ -70,7 +70,7 @@ def _emulate(argv):
 )
 def test_all_contenders_train_alike(tmp_path, num_ranks, changes, options):
     argv = ["--model", _save(tmp_path, **changes), "--run", ",".join(CONTENDERS), *BRIEF, *options.split()]
-    result = run(num_ranks, _race, argv)[0]
+    result = run(num_ranks, _race, argv, backend=PLAIN_BACKEND)[0]  # as the command starts its CPU ranks
     rows = result["contenders"]
     assert result["disagreements"] == []
     assert result["compared"] == [name for name in CONTENDERS if name != "floor"]

@@ -1,9 +1,12 @@
 """Every case gives the unsharded model's losses, gradients and weights, on the adversarial stream."""
 
+from itertools import cycle, islice
+from typing import NamedTuple
+
 import pytest
 
 from tests.engine import loops, structures
-from tests.parity import Case, assert_parity, drop_in
+from tests.parity import Case, assert_parity, drop_in, over
 from tests.pool import run
 from twinshard.engine.blocks import find_blocks
 from twinshard.plan.choices import BlockPlan, Plan
@@ -14,30 +17,47 @@ CASES = {
     for name, case in vars(module).items()
     if name.islower() and isinstance(case, type) and issubclass(case, Case)
 }
+MIXED = [BlockPlan("all"), BlockPlan("cheap", "resident", "once"), BlockPlan(reduce="once"), BlockPlan("cheap")]
+RESIDENT = [BlockPlan(weights="resident")]
+HOST_LOCAL = [BlockPlan(weights="host-local"), BlockPlan("all", "host-local", "once"), BlockPlan()]
 
 
-def _check(name, variant):
-    case = CASES[name]()
-    if variant == "drop-in":
-        assert_parity(case, drop_in, large=False)
-    elif variant == "mixed plan":
-        choices = [
-            BlockPlan("all"),
-            BlockPlan("cheap", "resident", "once"),
-            BlockPlan(reduce="once"),
-            BlockPlan("cheap"),
-        ]
+class Variant(NamedTuple):
+    size: int
+    link: str  # see `over`
+    optimizer: str  # see `optimizer_pair`
+    options: dict
+    blocks: list[BlockPlan] | None = None  # repeated until every block has a choice
+    frugal: bool = False
+
+
+VARIANTS = {
+    "1-auto": Variant(1, "own", "stock", {}),
+    # A pinned route keeps a lone rank on the path of several.
+    "1-grouped-resident": Variant(1, "own", "by hand", {"route": "grouped"}, RESIDENT),
+    "2-auto": Variant(2, "own", "stock", {}),
+    "2-frugal": Variant(2, "own", "unseen", {"seed": 1}, MIXED, frugal=True),
+    "3-drop-in": Variant(3, "own", "stock", {"wrap": drop_in, "large": False}),
+    "3-auto": Variant(3, "own", "by hand", {}),
+    # The link that NCCL uses, in each route. Between hosts, "auto" gathers in one level and "two-level" in two.
+    "2-collectives-grouped-mixed": Variant(2, "collectives", "by hand", {"route": "grouped", "seed": 2}, MIXED),
+    "2-collectives-flat-resident": Variant(2, "collectives", "unseen", {"route": "flat"}, RESIDENT),
+    "4-collectives-host-local": Variant(4, "collectives", "by hand", {"ranks_per_host": 2}, HOST_LOCAL),
+    "4-collectives-two-level": Variant(4, "collectives", "unseen", {"ranks_per_host": 2, "route": "two-level"}),
+}
+
+
+def check(name, variant):
+    case, options = CASES[name](), variant.options
+    if variant.blocks:
         model = case.build()
         num_blocks = len(find_blocks(model, case.options(model).get("blocks")))
-        assert_parity(case, plan=Plan(tuple(choices[number % 4] for number in range(num_blocks)), frugal=True), seed=1)
-    else:
-        # A pinned route keeps a lone rank on the path of several.
-        assert_parity(case, route=variant)
+        options = options | {"plan": Plan(tuple(islice(cycle(variant.blocks), num_blocks)), variant.frugal)}
+    with over(variant.link):
+        assert_parity(case, optimizer=variant.optimizer, **options)
 
 
-@pytest.mark.parametrize(
-    ("size", "variant"), [(1, "auto"), (1, "grouped"), (2, "auto"), (2, "mixed plan"), (3, "auto"), (3, "drop-in")]
-)
 @pytest.mark.parametrize("name", CASES)
-def test_matches_the_unsharded_model(name, size, variant):
-    run(size, _check, name, variant, seconds=40)
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_matches_the_unsharded_model(name, variant):
+    run(VARIANTS[variant].size, check, name, VARIANTS[variant], seconds=60)

@@ -26,6 +26,7 @@ KINDS = [
     structures.frozen_base_of_mixed_dtypes.block,
 ]
 ACTIONS = ["forward", "forward", "backward", "backward of all", "drop", "evaluate", "edit", "zero", "freeze"]
+OPTIMIZERS = ["stock", "unseen", "by hand"]
 
 
 class Drawn(Case):
@@ -106,7 +107,7 @@ class Drawn(Case):
 def _check(seeds):
     for seed in seeds:
         try:
-            assert_parity(Drawn(seed), seed=seed, large=seed % 4 > 0)
+            assert_parity(Drawn(seed), seed=seed, large=seed % 4 > 0, optimizer=OPTIMIZERS[seed % 3])
         except Exception as error:
             error.add_note(f"seed {seed}")
             raise

@@ -1,6 +1,5 @@
 """Every route and link gives the unsharded model's results, with the bytes that it promises."""
 
-from contextlib import nullcontext
 from unittest import mock
 
 import pytest
@@ -9,40 +8,55 @@ import torch.distributed as dist
 
 import twinshard
 from tests.engine import loops, structures
-from tests.parity import Block, Case, assert_parity, average_gradients, engine_of, sharded, tokens, whole
+from tests.parity import Block, Case, assert_parity, average_gradients, engine_of, over, sharded, tokens, whole
 from tests.pool import DEVICE, run
 from twinshard.plan.choices import BlockPlan, Plan
-from twinshard.transport import links, transport
+from twinshard.transport import links, shared
 
 HOST_LOCAL = Plan((BlockPlan(weights="host-local"),) * 5)
 
 
-def over(link):
-    """`collectives` is the code that NCCL runs, here on Gloo's collectives."""
-    if link == "collectives":
-        return mock.patch.object(transport, "link_type", lambda group, device: links.Link)
-    return mock.patch.object(transport, "can_share", lambda group: False) if link == "sockets" else nullcontext()
+LINKS = {"own": shared.SharedLink, "sockets": links.PairedLink, "collectives": links.Link}
+
+
+def _links_used(link):
+    made, make = [], links.Link.__init__
+
+    def noting(self, *args, **kwargs):
+        made.append(type(self))
+        make(self, *args, **kwargs)
+
+    with over(link), mock.patch.object(links.Link, "__init__", noting):
+        sharded()(tokens()).backward()
+    return set(made)
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="NCCL has one link")
+@pytest.mark.parametrize("link", LINKS)
+def test_the_tests_get_the_link_that_they_ask_for(link):
+    assert run(2, _links_used, link) == [{LINKS[link]}] * 2
 
 
 def _check_parity(link, options):
     with over(link):
-        assert_parity(structures.tiny_and_empty_parameters(), **options)
-        assert_parity(loops.accumulation(), **options)
+        assert_parity(structures.tiny_and_empty_parameters(), optimizer="unseen", **options)
+        assert_parity(loops.accumulation(), optimizer="by hand", **options)
 
 
-@pytest.mark.parametrize("link", ["sockets", "collectives"])
+ROUTES = {
+    "grouped": {"route": "grouped", "register_buffers": True},
+    "flat": {"route": "flat"},
+    "two-level": {"route": "two-level", "ranks_per_host": 2},
+    "host-local": {"ranks_per_host": 2, "plan": HOST_LOCAL},
+}
+
+
+# test_parity.py runs every case over the collectives. It takes the routes of one level on two ranks only.
 @pytest.mark.parametrize(
-    "options",
-    [
-        {"route": "grouped", "register_buffers": True},
-        {"route": "flat"},
-        {"route": "two-level", "ranks_per_host": 2},
-        {"ranks_per_host": 2, "plan": HOST_LOCAL},
-    ],
-    ids=["grouped", "flat", "two-level", "host-local"],
+    ("link", "route"), [*(("sockets", route) for route in ROUTES), ("collectives", "grouped"), ("collectives", "flat")]
 )
-def test_routes_give_the_same_results(link, options):
-    run(4, _check_parity, link, options)
+def test_routes_give_the_same_results(link, route):
+    run(4, _check_parity, link, ROUTES[route])
 
 
 def _check_fp32_sums(link, options):
@@ -116,15 +130,30 @@ def test_fp8_rounds_only_the_gathered_matrices_and_alike_on_all_ranks(size, opti
 
 
 def _check_offload(name):
-    assert_parity(getattr(loops, name)(), offload=True)
-    model = sharded(offload=True)
-    model(tokens()).backward()
-    assert {tensor.to_local().device.type for p in model.parameters() for tensor in (p, p.grad)} == {"cpu"}
+    assert_parity(getattr(loops, name)(), offload=True, resident=2, optimizer="by hand")
 
 
 @pytest.mark.parametrize("name", ["accumulation", "forwards_and_backwards_in_any_order", "hooks_on_parameters"])
 def test_offloaded_shards_train_alike(name):
     run(2, _check_offload, name)
+
+
+def _check_offloaded_budget():
+    """On CPU ranks all memory is the host's, so only the budget shows offloading. tests/gpu looks at the tensors."""
+    for offload in (False, True):
+        model = sharded(Even(), offload=offload, memory_budget="auto")
+        optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+        for _ in range(3):
+            model(tokens()).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        fixed, held = engine_of(model).budgeter.workload.fixed_bytes, twinshard.report(model).memory_bytes
+        for kind in ("shards", "optimizer state"):
+            assert kind not in fixed if offload else fixed[kind] >= held[kind] > 0, kind
+
+
+def test_offloaded_state_is_not_charged_to_the_device():
+    run(2, _check_offloaded_budget)
 
 
 def _route_with(width):
