@@ -98,6 +98,7 @@ def test_sizes_are_those_of_a_real_run(num_ranks, tied, options):
         for name in ("input_bytes", "cheap_bytes", "activation_bytes"):
             assert getattr(ours, name) == pytest.approx(getattr(theirs, name), rel=0.01), name
     held = static_bytes(estimated, report.plan)
+    assert held.keys() & report.memory_bytes.keys() >= {"shards", "optimizer state", "resident weights"}
     for kind in held.keys() & report.memory_bytes.keys():
         assert held[kind] == pytest.approx(report.memory_bytes[kind], rel=0.01), kind
 
@@ -217,7 +218,7 @@ def test_the_picture_and_the_trace_show_the_reported_step(capsys, config, tmp_pa
     assert {event["cat"] for event in slices} >= {"forward", "backward", "gather", "regather", "reduce", "average"}
     for stream in (1, 2):
         lane = [event for event in slices if event["tid"] == stream]
-        assert all(one["ts"] + one["dur"] <= other["ts"] for one, other in pairwise(lane))
+        assert len(lane) > 10 and all(one["ts"] + one["dur"] <= other["ts"] for one, other in pairwise(lane))
     assert re.search(rf"step +{max(event['ts'] + event['dur'] for event in slices) / 1e6:.3f} s", out)
     peak_bytes = max(sum(event["args"].values()) for event in events if event["ph"] == "C")
     assert f"{peak_bytes / 2**20:.1f} MiB at the peak" in out

@@ -186,7 +186,7 @@ def test_after_kill_9_the_log_is_that_of_an_unbroken_run(inputs, tmp_path):
         ranks = psutil.Process(launcher.pid).children()
         launcher.kill()
     _, alive = psutil.wait_procs(ranks, timeout=2)
-    assert all(rank.status() == psutil.STATUS_ZOMBIE for rank in alive)
+    assert len(ranks) >= 2 and all(rank.status() == psutil.STATUS_ZOMBIE for rank in alive)
     assert "step-24" not in checkpoints(tmp_path / "broken")
     with log.open("a") as file:
         file.write('{"step": 3')

@@ -34,6 +34,7 @@ def test_weights_follow_the_models_recipe_at_any_world_size(name):
     for key, tensor in (*stock.named_parameters(), *stock.named_buffers()):
         assert all((other[key] == first[key]).all() for other in others), key
         assert first[key].std() == pytest.approx(tensor.std(correction=0).item(), rel=0.25), key
+        assert first[key].mean() == pytest.approx(tensor.mean().item(), abs=0.01), key  # a norm has no spread
     assert len({value.tobytes() for value in first.values() if value.ndim > 1}) == sum(
         value.ndim > 1 for value in first.values()
     )

@@ -143,7 +143,12 @@ def _check_no_whole_copies(folder):
         plain(input_ids=tokens, labels=tokens).loss.backward()
         assert number or held == [twinshard.report(plain).memory_bytes]
     assert twinshard.report(trainer.model).wire_bytes == twinshard.report(plain).wire_bytes
-    assert not [event.name for event in profile.events() if "functional::all_gather" in event.name]
+    with torch.profiler.profile() as control:
+        plain.lm_head.weight.full_tensor()
+    gathers = [
+        [event for event in each.events() if "functional::all_gather" in event.name] for each in (profile, control)
+    ]
+    assert not gathers[0] and gathers[1]
     assert not list(folder.rglob("*.safetensors"))
 
 
