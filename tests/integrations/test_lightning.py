@@ -31,9 +31,9 @@ def _reference(steps):
     return model
 
 
-def _check_fabric(folder):
+def _check_fabric(folder, devices=2, num_nodes=1):
     strategy = FabricStrategy(lambda model, mesh: twinshard.shard(model, mesh=mesh["data_parallel"]), **SIZES)
-    fabric = lightning.Fabric(accelerator=DEVICE, devices=2, strategy=strategy)
+    fabric = lightning.Fabric(accelerator=DEVICE, devices=devices, num_nodes=num_nodes, strategy=strategy)
     fabric.launch()
     for steps in (range(2), range(2, 3)):
         model = fabric.setup_module(llama())
@@ -75,12 +75,13 @@ class Module(lightning.LightningModule):
         self.log("loss", self.model(**batch(9, 0)).loss)
 
 
-def _check_lightning(folder):
+def _check_lightning(folder, devices=2, num_nodes=1):
     for epochs, resume in [(2, None), (3, folder / "saved")]:
         module = Module()
         trainer = lightning.Trainer(
             accelerator=DEVICE,
-            devices=2,
+            devices=devices,
+            num_nodes=num_nodes,
             strategy=ModelParallelStrategy(**SIZES),
             max_epochs=epochs,
             accumulate_grad_batches=2,

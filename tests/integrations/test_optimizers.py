@@ -35,7 +35,6 @@ def _check_muon():
     backward(reference := llama(), 0)
     exact = {name: _exact_muon_update(parameter.grad) for name, parameter in _matrices(reference).items()}
     sharded, unsharded = _muon_error(twinshard.shard(llama()), exact), _muon_error(llama(), exact)
-    print("DBG", sharded, unsharded)
     assert sharded < 1.5 * unsharded < 0.15
 
 
@@ -61,9 +60,6 @@ def _check_8bit(folder):
         assert restored.state[parameter]["exp_avg"].to_local().codes.dtype == torch.uint8
     assert_same(resumed, model, atol=0)
     start, ours, theirs = weights(build()), weights(model), weights(reference)
-    print(
-        "DBG", max((ours[name] - theirs[name]).norm() / (theirs[name] - value).norm() for name, value in start.items())
-    )
     for name, value in start.items():  # a moment that rounds the other way moves single weights, so compare norms
         assert (ours[name] - theirs[name]).norm() < 1e-3 * (theirs[name] - value).norm()
 
