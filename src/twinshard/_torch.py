@@ -41,6 +41,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from datetime import timedelta
 from functools import cache
 from itertools import product
 from typing import Any, TypeVar
@@ -275,6 +276,13 @@ def reduce_scatter_grouped(group: Any, parts: Sequence[torch.Tensor], wholes: Se
 
 def default_store() -> dist.Store:
     return dist.distributed_c10d._get_default_store()
+
+
+def backend_timeout(group: dist.ProcessGroup) -> timedelta | None:
+    """The timeout of the backend that moves a group's weights. A backend written in Python has none."""
+    devices = sorted(group._device_types, key=lambda device: device.type == "cpu")
+    options = getattr(group._get_backend(devices[0]), "options", None) if devices else None
+    return getattr(options, "_timeout", None)
 
 
 def abort_process_groups() -> None:

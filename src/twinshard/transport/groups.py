@@ -4,12 +4,15 @@ import os
 import secrets
 import time
 from collections.abc import Sequence
+from datetime import timedelta
 from functools import cache
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from twinshard._torch import backend_timeout
 
 _Value = TypeVar("_Value")
 
@@ -59,6 +62,11 @@ def default_mesh() -> DeviceMesh:
 
 def device_of(mesh: DeviceMesh) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if mesh.device_type == "cuda" else torch.device("cpu")
+
+
+def timeout_of(group: dist.ProcessGroup) -> timedelta:
+    """How long the user lets a collective of this group wait. It is the only clock that may end a job."""
+    return backend_timeout(group) or dist.default_pg_timeout
 
 
 # The world group is part of each key below, because a program may destroy it and start another.

@@ -13,12 +13,12 @@ from twinshard._torch import foreach_copy_, profiler_range, registered_memory
 from twinshard.plan.layout import Layout
 from twinshard.plan.routes import RouteName, choose_route, count_ranks_per_host
 from twinshard.transport import groups, streams
-from twinshard.transport.ledger import Voter
 from twinshard.transport.links import Collective, Link, PairedLink
 from twinshard.transport.messages import Fp8Message, Grid, Message, fp8_wire
 from twinshard.transport.shared import SharedLink, can_share
 from twinshard.transport.stopwatch import Stopwatch
 from twinshard.transport.streams import Event, Job, Memory
+from twinshard.transport.voter import Voter
 
 _Value = TypeVar("_Value")
 
