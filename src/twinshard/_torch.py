@@ -37,14 +37,15 @@ Autograd, in torch/csrc/autograd/engine.cpp:
   that were current at `backward()`, which have waited for the leaves' streams.
 """
 
+import pickle
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from functools import cache
 from itertools import product
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -162,6 +163,7 @@ def strided_shard(split_factor: int) -> Placement:
 # Autograd
 
 graph_task_id = torch._C._current_graph_task_id
+BACKWARD_FUNCTION = "_engine_run_backward"  # the innermost frame of a thread that waits for autograd
 
 
 def call_after_backward(callback: Callable[[], None]) -> None:
@@ -283,6 +285,42 @@ def backend_timeout(group: dist.ProcessGroup) -> timedelta | None:
     devices = sorted(group._device_types, key=lambda device: device.type == "cpu")
     options = getattr(group._get_backend(devices[0]), "options", None) if devices else None
     return getattr(options, "_timeout", None)
+
+
+class GlooCollective(NamedTuple):
+    """An unfinished collective."""
+
+    group: str
+    number: int  # among the group's collectives, from 1
+    needs_all_ranks: bool  # a broadcast, for one, can end on some ranks before the others have joined it
+    thread: int
+    lines: set[tuple[str, int]]  # the stack that issued it
+
+
+def gloo_history(ignored_threads: Container[int | None]) -> tuple[dict[str, int], list[GlooCollective]]:
+    """The number of each group's latest collective where it is known, and the collectives that have not ended.
+
+    Gloo's sequence number counts sends and receives too, so only its flight recorder can be compared between ranks.
+    That holds the last 2,000 collectives by default. NCCL has another recorder, whose dump queries CUDA events.
+    """
+    world, dump = dist.distributed_c10d._world, torch._C._distributed_c10d._dump_fr_trace  # type: ignore[attr-defined]
+    # The parts of a split group may share a name.
+    keys = {
+        name: f"{name}/{min(world.pg_group_ranks.get(group) or [0])}" for group, name in world.pg_names.copy().items()
+    }
+    entries = pickle.loads(dump(True, True, False)).get("entries", [])
+    issued = dict.fromkeys(keys.values(), 0) if not entries or entries[0]["record_id"] == 0 else {}
+    unfinished = []
+    for entry in entries:
+        group, thread = keys.get(entry["process_group"][0], ""), int(entry["thread_id"])
+        if group and thread not in ignored_threads:
+            issued[group] = max(issued.get(group, 0), entry["collective_seq_id"])
+        if not entry["retired"]:
+            name, sizes = entry["profiling_name"], entry["input_sizes"]
+            needs_all = name.startswith(("gloo:barrier", "gloo:all_reduce", "gloo:all_gather")) and all(map(all, sizes))
+            lines = {(frame["filename"], frame["line"]) for frame in entry["frames"]}
+            unfinished.append(GlooCollective(group, entry["collective_seq_id"], needs_all, thread, lines))
+    return issued, unfinished
 
 
 def abort_process_groups() -> None:

@@ -1,23 +1,22 @@
 """Ranks that disagree get a prompt error that says where each one was, before any update."""
 
-import gc
+import logging
 import os
 import signal
-import socket
-import subprocess
-import threading
-import time
+from datetime import timedelta
+from functools import partial
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 
 import twinshard
-from tests.parity import Case, Net, sharded, tokens, whole
+from tests.parity import Case, Net, sharded, tokens
 from tests.pool import DEVICE, Pool, run
 from twinshard.errors import RankMismatchError
-from twinshard.transport import pulse, watchdog
+from twinshard.transport import watchdog
 from twinshard.transport.groups import collect
 
 
@@ -36,7 +35,7 @@ def test_different_models_or_options():
 
 
 def _failure_of(program):
-    watchdog.TICK_SECONDS, watchdog.DEADLOCK_SECONDS = 0.05, 0.5
+    watchdog.TICK_SECONDS = 0.03
     with pytest.raises(RankMismatchError) as caught:
         program()
     return str(caught.value)
@@ -67,7 +66,7 @@ def _different_models_called():
 @pytest.mark.parametrize(
     ("program", "words"),
     [
-        (_different_blocks, ["rank 0: 'gather blocks.", "rank 1, 2: '", "test_disagreement.py:"]),
+        (_different_blocks, ["rank 0: 'reduce blocks.2", "rank 1, 2: '", "test_disagreement.py:"]),
         (_different_frozen_layers, ["reduce blocks.2 (2 trained parameters"]),
         (_different_models_called, ["of model 1", "of model 2"]),
     ],
@@ -78,126 +77,85 @@ def test_different_work(program, words):
             assert all(word in message for word in words), message
 
 
-def _one_more_batch():
+ENDINGS = {
+    "barrier": lambda model: dist.barrier(),
+    "all_reduce": lambda model: dist.all_reduce(torch.ones(1)),
+    "full_tensor": lambda model: model.head.weight.full_tensor(),
+    "clip_grad_norm_": lambda model: nn.utils.clip_grad_norm_(model.parameters(), 1.0),
+}
+
+
+def _one_more_batch(ending):
+    watchdog.TICK_SECONDS = 0.03
     model = sharded()
-    for _ in range(3 - dist.get_rank()):
+    for _ in range(2):
         model(tokens()).backward()
-    dist.barrier()
-
-
-def _uneven_batches():
     if dist.get_rank():
-        watchdog.TICK_SECONDS = 0.05
-        with pytest.raises(RuntimeError):  # its barrier breaks when rank 0 has given up
-            _one_more_batch()
-        return None
-    message = _failure_of(_one_more_batch)
-    assert "rank 1: in torch.distributed.barrier" in message and "after 'begin forward" in message
+        with pytest.raises(RuntimeError):  # its collective breaks when rank 0 has given up
+            ENDINGS[ending](model)
+        return
+    message = _failure_of(lambda: model(tokens()).backward())
+    assert "waiting for each other" in message and "rank 1: 'end backward" in message, message
+    assert f'"{ending}": lambda' in message and "model(tokens())" in message, message
     os._exit(0)
 
 
-@pytest.mark.skipif(DEVICE != "cpu", reason="an NCCL barrier blocks outside torch.distributed")
-def test_a_rank_with_one_more_batch():
+@pytest.mark.skipif(DEVICE != "cpu", reason="an NCCL collective does not block the host, so it proves nothing")
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_a_rank_with_one_more_batch(ending):
     with Pool(2) as pool:
-        assert pool.run(_uneven_batches, may_die=True, seconds=60) == [None, None]
+        assert pool.run(_one_more_batch, ending, may_die=True, seconds=30) == [None, None]
 
 
-def _dying():
-    model = sharded()
+def _impatient_model():
+    return sharded(mesh=DeviceMesh.from_group(dist.new_group(timeout=timedelta(seconds=4)), DEVICE))
+
+
+def _one_more_batch_without_proof(folder):
+    watchdog.TICK_SECONDS = 0.03
+    logging.getLogger("twinshard").addHandler(logging.FileHandler(folder / "log"))
+    process = collect(os.getpid(), dist.group.WORLD)[1]
+    model = _impatient_model()
+    model(tokens()).backward()
+    if dist.get_rank():
+        twinshard.save(folder / "checkpoint", model)
+    message = _failure_of(lambda: model(tokens()).backward())
+    os.kill(process, signal.SIGKILL)
+    return message
+
+
+def test_a_stall_without_proof_is_logged_once_and_raised_at_the_timeout(tmp_path):
+    with Pool(2) as pool:
+        message, _ = pool.run(_one_more_batch_without_proof, tmp_path, may_die=True, seconds=30)
+    log = (tmp_path / "log").read_text()
+    assert "timeout" in message and log.count("waiting for others") == 1, log
+    for text in (message, log):
+        assert "twinshard.save(" in text and "model(tokens())" in text, text
+
+
+def _dying(how):
+    # A stopped rank's sockets and pipes stay open, as behind a cut link.
+    model = _impatient_model() if how == signal.SIGSTOP else sharded()
     model(tokens()).backward()
     if dist.get_rank() == 1:
-        model.blocks[2].register_forward_hook(lambda *_: os._exit(1))
+        model.blocks[2].register_forward_hook(lambda *_: os.kill(os.getpid(), how))
     model(tokens()).backward()
 
 
 def test_a_dead_rank():
     with Pool(3) as pool:
-        first, dead, last = pool.run(_failure_of, _dying, may_die=True, seconds=60)
+        first, dead, last = pool.run(_failure_of, partial(_dying, signal.SIGKILL), may_die=True, seconds=30)
     assert dead is None and "probably died" in first and "probably died" in last
 
 
-def _quicken_pulse():
-    pulse.BEAT_SECONDS, pulse.SILENCE_SECONDS = 0.1, 1.5
-    gc.freeze()  # a walk over every imported package would hold the interpreter's lock
+def _outlasting_a_stopped_rank():
+    process = collect(os.getpid(), dist.group.WORLD)[1]
+    message = _failure_of(partial(_dying, signal.SIGSTOP))
+    os.kill(process, signal.SIGKILL)
+    return message
 
 
-def _falling_silent(in_own_collective):
-    _quicken_pulse()
-    model = sharded()
-    model(tokens()).backward()
-    time.sleep(0.5)
-    pids = collect(os.getpid(), dist.group.WORLD)
-    if dist.get_rank() == 1:
-        os.kill(pids[1], signal.SIGSTOP)  # its sockets stay open, as behind a cut link
-    subprocess.Popen(["sh", "-c", f"sleep 5; kill -9 {pids[1]}"])
-    if in_own_collective:
-        dist.all_reduce(torch.ones(1))
-    return _failure_of(lambda: model(tokens()).backward())
-
-
-def test_a_rank_that_falls_silent():
+def test_a_rank_that_stays_stopped_is_named_at_the_timeout():
     with Pool(2) as pool:
-        message, _ = pool.run(_falling_silent, False, may_die=True, seconds=60)
-    assert "heard nothing from rank 1" in message
-
-
-@pytest.mark.skipif(DEVICE != "cpu", reason="an NCCL collective does not block the host")
-def test_a_rank_that_no_exception_can_reach_exits():
-    with Pool(2) as pool:
-        pool.run(_falling_silent, True, may_die=True, seconds=60)
-        pool.workers[0].join(5)
-        assert pool.workers[0].exitcode == 1
-
-
-def _outliving_a_model():
-    _quicken_pulse()
-    model = sharded()
-    model(tokens()).backward()
-    if dist.get_rank():
-        del model
-        gc.collect()
-        time.sleep(2.5)
-    dist.all_reduce(total := torch.ones(1, device=DEVICE))
-    return total.item()
-
-
-def test_a_rank_that_has_dropped_its_model_is_not_silent():
-    with Pool(2) as pool:
-        assert pool.run(_outliving_a_model) == [2, 2]
-
-
-def _beats_during_a_wait():
-    pulse.BEAT_SECONDS = 0.02
-    listener = socket.create_server(("127.0.0.1", 0))
-    port = listener.getsockname()[1]
-    store = dist.TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())
-    other, stopped = store.clone(), threading.Event()
-    threading.Thread(target=pulse.Pulse(dist.PrefixStore("p", store), stopped, list, print).beat).start()
-
-    def answer():
-        while other.add("p/pulse/0", 0) < 10:
-            time.sleep(0.02)
-        other.set("late", "here")
-
-    threading.Thread(target=answer, daemon=True).start()
-    return store.get("late")
-
-
-def test_the_pulse_goes_on_while_the_main_thread_waits_in_the_store():
-    with Pool(1) as pool:
-        assert pool.run(_beats_during_a_wait, seconds=20) == [b"here"]
-
-
-def _slow():
-    watchdog.TICK_SECONDS, watchdog.DEADLOCK_SECONDS = 0.05, 0.2
-    _quicken_pulse()
-    model = sharded()
-    time.sleep(2.5 * dist.get_rank())
-    model(tokens()).backward()
-    return whole(model.head.weight.grad).sum().item()
-
-
-def test_a_slow_rank_is_not_at_fault():
-    with Pool(2) as pool:
-        first, second = pool.run(_slow)
-    assert first == second
+        message, _ = pool.run(_outlasting_a_stopped_rank, may_die=True, seconds=30)
+    assert "timeout" in message and "rank 1: no report" in message, message

@@ -6,8 +6,10 @@ places" and "I have read yours". Both carry the ledger's tag, so ranks that disa
 """
 
 import marshal
+import math
 import os
 import secrets
+import select
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -20,13 +22,15 @@ import torch
 import torch.distributed as dist
 
 from twinshard._torch import foreach_copy_
-from twinshard.transport.groups import collect
+from twinshard.transport.groups import collect, timeout_of
 from twinshard.transport.links import PairedLink, Segments, add_rows
 from twinshard.transport.streams import Job
 
 _Place = tuple[int, int, int]  # of a whole allocation: its serial number, its file descriptor and its size
+_POLL_MILLISECONDS = 250
 _serials = count()
 _places: dict[int, _Place] = {}  # by address
+_pipes: "weakref.WeakSet[Connection]" = weakref.WeakSet()
 
 
 def allocated_bytes() -> int:
@@ -39,13 +43,14 @@ def _allocate(size_bytes: int) -> torch.Tensor:
     descriptor = os.memfd_create("twinshard")
     memory = _map(os.getpid(), descriptor, size_bytes)
     _places[memory.data_ptr()] = (next(_serials), descriptor, size_bytes)
-    weakref.finalize(memory.untyped_storage(), _free, memory.data_ptr(), descriptor).atexit = False
+    weakref.finalize(memory.untyped_storage(), _free, memory.data_ptr(), descriptor, os.getpid()).atexit = False
     return memory
 
 
-def _free(address: int, descriptor: int) -> None:
+def _free(address: int, descriptor: int, owner: int) -> None:
     del _places[address]
-    os.ftruncate(descriptor, 0)  # the other ranks may still have it mapped
+    if os.getpid() == owner:  # in a forked child the memory is still the parent's
+        os.ftruncate(descriptor, 0)  # the other ranks may still have it mapped
     os.close(descriptor)
 
 
@@ -71,13 +76,25 @@ def can_share(group: dist.ProcessGroup) -> bool:
     return all(answers)
 
 
+def _close_pipes() -> None:
+    """A forked child, such as a data loader's worker, would keep them open after its parent has died."""
+    for pipe in _pipes:
+        pipe.close()
+
+
+os.register_at_fork(after_in_child=_close_pipes)
+
+
 class _Peer:
     """Another rank: the pipes to and from it, and its memory. A pipe closes when its process dies."""
 
-    def __init__(self, process: int, incoming: int, outgoing: int) -> None:
-        self._process = process
+    def __init__(self, process: int, incoming: int, outgoing: int, timeout_seconds: float) -> None:
+        self._process, self._timeout_seconds = process, timeout_seconds
         self._incoming = Connection(incoming, writable=False)
         self._outgoing = Connection(os.open(f"/proc/{process}/fd/{outgoing}", os.O_WRONLY), readable=False)
+        _pipes.update((self._incoming, self._outgoing))
+        self._poll = select.poll()
+        self._poll.register(incoming, select.POLLIN)
         self._telling = threading.Lock()  # the host and the stream's thread both write
         self._early: dict[int, Any] = {}
         self._maps: dict[int, tuple[int, torch.Tensor]] = {}  # by descriptor
@@ -88,9 +105,17 @@ class _Peer:
 
     def hear(self, topic: int) -> Any:
         while topic not in self._early:
+            self._await_note()
             heard, news = marshal.loads(self._incoming.recv_bytes())
             self._early[heard] = news
         return self._early.pop(topic)
+
+    def _await_note(self) -> None:
+        """It counts short waits rather than reading a clock, so that a pause of the whole job does not count."""
+        for _ in range(math.ceil(self._timeout_seconds * 1000 / _POLL_MILLISECONDS)):
+            if self._poll.poll(_POLL_MILLISECONDS):
+                return
+        raise TimeoutError(f"Timed out after {self._timeout_seconds:g} s of waiting for process {self._process}")
 
     def row(self, like: torch.Tensor, number: int, place: _Place, offset: int) -> torch.Tensor:
         """One row of its segment."""
@@ -106,8 +131,10 @@ class SharedLink(PairedLink):
         super()._connect(group, members)
         pipes = {other: os.pipe() for other in self._others}
         offers = collect((os.getpid(), pipes), group)
+        seconds = timeout_of(group).total_seconds()
         self._peers = {
-            other: _Peer(offers[other][0], pipes[other][0], offers[other][1][self.place][1]) for other in self._others
+            other: _Peer(offers[other][0], pipes[other][0], offers[other][1][self.place][1], seconds)
+            for other in self._others
         }
         collect(None, group)
         for _, writing_end in pipes.values():

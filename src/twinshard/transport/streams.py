@@ -14,6 +14,7 @@ import torch
 Job = Iterator[None]  # it pauses once it has posted messages, before it waits for them
 Memory = set[int] | None  # the addresses of all that a job touches before its last pause, if they are known
 Moment = Any  # a point in one stream's time, as `Stream.now` returns it
+STREAM_THREAD = "twinshard stream"
 
 
 class Event(Protocol):
@@ -55,6 +56,7 @@ class ThreadEvent:
         self.running = threading.Lock()
         self.running.acquire()
         self.ended = False
+        self.waiter = 0  # the thread that is blocked on it
         self.error: BaseException | None = None
 
     def query(self) -> bool:
@@ -74,7 +76,7 @@ class ThreadStream:
         self._check = check
         self._unfinished: deque[ThreadEvent] = deque()
         self._jobs: queue.SimpleQueue[tuple[Job, ThreadEvent] | None] = queue.SimpleQueue()
-        thread = threading.Thread(target=_serve, args=(self._jobs,), name="twinshard stream", daemon=True)
+        thread = threading.Thread(target=_serve, args=(self._jobs,), name=STREAM_THREAD, daemon=True)
         thread.start()
         weakref.finalize(self, stop_thread, thread, partial(self._jobs.put, None))
 
@@ -96,9 +98,12 @@ class ThreadStream:
 
     def wait(self, event: ThreadEvent) -> None:
         if not event.ended:
-            start = time.perf_counter()
-            while not event.running.acquire(timeout=0.2) and not event.ended:
-                self._check(None)
+            start, event.waiter = time.perf_counter(), threading.get_ident()
+            try:
+                while not event.running.acquire(timeout=0.2) and not event.ended:
+                    self._check(None)
+            finally:
+                event.waiter = 0
             self.wait_seconds += time.perf_counter() - start
         if event.error is not None:
             self._check(event.error)
@@ -138,9 +143,10 @@ def finish(job: Job) -> None:
 
 def stop_thread(thread: threading.Thread, signal: Callable[[], object]) -> None:
     """A daemon thread that is inside torch when the interpreter exits aborts the process, so let it end first."""
-    signal()
-    if thread is not threading.current_thread():
-        thread.join(timeout=1)
+    if thread.is_alive():  # a forked child has no such thread, and may have copied the signal's lock while it was held
+        signal()
+        if thread is not threading.current_thread():
+            thread.join(timeout=1)
 
 
 class CudaStream:

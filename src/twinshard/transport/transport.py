@@ -222,7 +222,7 @@ class Transport:
         self.stream.follow_compute()
         ledger = self._replica_voter.ledger
         ledger.record(f"average {name} of {self._model}")
-        event = ledger.last_events["transfer"] = self._submit("average", name, job)
+        ledger.track(event := self._submit("average", name, job))
         return event
 
     def wait(self, event: Event) -> None:
@@ -255,7 +255,9 @@ class Transport:
         if self.stopwatch:
             steps = self.stopwatch.timed((verb, name), steps)
         with profiler_range(verb, name):
-            event = ledger.last_events["transfer"] = self.stream.submit(steps, memory)
+            event = self.stream.submit(steps, memory)
+        if verb in ("gather", "reduce"):  # the others can end without some ranks of the group
+            ledger.track(event)
         return event
 
 

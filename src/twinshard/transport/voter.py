@@ -12,7 +12,7 @@ from twinshard.transport.streams import Job, ThreadStream
 from twinshard.transport.watchdog import Watchdog
 
 _ledgers: dict[dist.ProcessGroup, Ledger] = {}
-_watchdogs: weakref.WeakValueDictionary[object, Watchdog] = weakref.WeakValueDictionary()
+_watchdogs: weakref.WeakValueDictionary[Ledger, Watchdog] = weakref.WeakValueDictionary()
 
 
 class Voter:
@@ -26,8 +26,7 @@ class Voter:
         self._hosts = host_group(group)
         if self._hosts is not None:
             self._stream = ThreadStream(ledger.check)
-            self._watchdog = _watchdogs.get(dist.group.WORLD) or _watchdogs.setdefault(dist.group.WORLD, Watchdog())
-            self._watchdog.watch(ledger)
+            self._watchdog = _watchdogs.get(ledger) or _watchdogs.setdefault(ledger, Watchdog(ledger, group))
 
     def vote(self, label: str, flags: Sequence[bool] = ()) -> Callable[[], Sequence[bool]]:
         """Start a vote among the hosts. The returned function waits, and says which flags any rank has set."""
@@ -38,7 +37,7 @@ class Voter:
         entry = self.ledger.num_entries
         ballot = bytearray([0, *flags])
         event = self._stream.submit(_spread(ballot, self._hosts, tag), {id(ballot)})
-        self.ledger.last_events["vote"] = event
+        self.ledger.track(event)
 
         def result() -> Sequence[bool]:
             self._stream.wait(event)

@@ -1,181 +1,166 @@
-"""The watchdog: turns ranks that would wait for each other forever into an error that says where each one is.
+"""The watchdog: says where each rank is when they stall, and ends the job early only on proof that they disagree.
 
-It costs one look at the rendezvous store per tick. A rank whose transfers have stalled raises an alarm
-there, all ranks answer with their position, and rank 0 judges. A rank that is merely slow is never at fault.
+While its ledger moves, a rank sends nothing. Once that has stood still for a while, the rank posts a report in the
+rendezvous store. The last rank to post reads all reports. It publishes a proof, which makes the others raise, or else
+an account, which is logged, and joins the error if the process group's timeout runs out. Nothing here touches CUDA.
 """
 
 import json
 import logging
+import secrets
 import threading
-import time
 import weakref
+import zlib
 from collections import defaultdict
-from typing import Protocol, TypedDict
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
 
 import torch.distributed as dist
 
-from twinshard._torch import abort_process_groups, default_store
-from twinshard.transport.pulse import Pulse
-from twinshard.transport.stacks import main_thread_frames
-from twinshard.transport.streams import stop_thread
+from twinshard._torch import BACKWARD_FUNCTION, abort_process_groups, default_store, gloo_history
+from twinshard.transport import stacks, stalls
+from twinshard.transport.groups import collect, timeout_of
+from twinshard.transport.ledger import Ledger
+from twinshard.transport.streams import STREAM_THREAD, stop_thread
 
-TICK_SECONDS = 0.5
-DEADLOCK_SECONDS = 10.0  # how long every rank must be blocked before that counts as forever
-REMEDY = "Every rank must build the same model, run the same blocks in the same order, and take as many batches."
+TICK_SECONDS = 1.0
+STORE_SECONDS = 2.0  # the longest that anything here waits for one connection to the store
+_STALL_TICKS = 10
+_LOOKS_PER_TICK = 64  # by all ranks together, during a stall
 
 log = logging.getLogger("twinshard")
 
 
-class Watched(Protocol):
-    ranks: tuple[int, ...]
-    generation: int
-    num_entries: int
-    recent: list[str]
-    failure: str | None
-
-    def is_waiting(self) -> bool: ...
-
-
-class Position(TypedDict):
-    alarm: int
-    place: str  # the line of the user's code that the rank is in
-    blocked: bool  # on a transfer of ours, or in a collective of the user's
-    ledgers: dict[str, tuple[int, list[str]]]  # for each group, the number of entries and the last few
-
-
 class Watchdog:
-    """Its threads end when the last sharded model lets go of it."""
+    """One model's hold on the thread that watches a ledger. All ranks of the group make one at the same point."""
 
-    def __init__(self) -> None:
-        patrol = self._patrol = _Patrol()
-        pulse = Pulse(
-            patrol.store, patrol.stopped, lambda: [each.ranks for each in patrol.ledgers.values()], patrol.fail
-        )
-        for target in (patrol.run, pulse.beat, pulse.listen):
-            thread = threading.Thread(target=target, name=f"twinshard watchdog, {target.__name__}", daemon=True)
-            thread.start()
-            weakref.finalize(self, stop_thread, thread, patrol.stopped.set)
-
-    def watch(self, ledger: Watched) -> None:
-        self._patrol.ledgers = self._patrol.ledgers | {f"{hash(ledger.ranks)}/{ledger.generation}": ledger}
+    def __init__(self, ledger: Ledger, group: dist.ProcessGroup) -> None:
+        if not ledger.store_prefix:
+            # The store can outlive a run, and a report from an earlier one could complete a false proof.
+            prefix, keys = f"twinshard/{secrets.token_hex(8)}", ["proof", "account", *map(str, ledger.ranks)]
+            if group.rank() == 0:  # reading a key that was never set would block
+                store: Any = dist.PrefixStore(prefix, default_store())
+                store.multi_set(keys, [""] * len(keys))
+            ledger.store_prefix = collect(prefix, group)[0]
+        patrol = _Patrol(ledger, min(TICK_SECONDS, timeout_of(group).total_seconds() / (4 * _STALL_TICKS)))
+        ledger.explain = patrol.explain
+        thread = threading.Thread(target=patrol.run, name="twinshard watchdog", daemon=True)
+        thread.start()
+        weakref.finalize(self, stop_thread, thread, patrol.stopped.set)
 
 
 class _Patrol:
-    def __init__(self) -> None:
-        self.ledgers: dict[str, Watched] = {}
+    def __init__(self, ledger: Ledger, tick_seconds: float) -> None:
         self.stopped = threading.Event()
-        self.store = dist.PrefixStore("twinshard", default_store())
-        self._rank, self._size = dist.get_rank(), dist.get_world_size()
-        # The store can outlive a run, so whatever it holds from before this alarm is old news.
-        self._first_alarm = self._answered = self.store.add("alarm", 0)
-        self._progress: object = None
-        self._standstill: tuple[object, float] = (None, 0.0)
+        self._ledger, self._tick_seconds, self._key = ledger, tick_seconds, str(dist.get_rank())
+        self._store: Any = dist.PrefixStore(ledger.store_prefix, default_store())
+        self._errands: dict[bool, threading.Thread] = {}
+        self._ticket = 0  # the number of this rank's report among all that were posted, while it stands
 
     def run(self) -> None:
-        try:
-            while not self.stopped.wait(TICK_SECONDS):
-                self._tick()
-        except dist.DistError:
-            return  # the store's host is gone, and the transfers will say so
+        while not self.stopped.is_set() and self._ledger.failure is None:
+            self._watch(self._ledger.num_entries)
+            if self._ticket and self._ledger.failure is None and not self.stopped.is_set():
+                self._ticket = 0
+                self._ask(lambda store: store.set(self._key, ""))
 
-    def fail(self, verdict: str) -> None:
-        log.error("%s", verdict)  # the main thread may be blocked where no exception can reach it
-        for ledger in self.ledgers.values():
-            ledger.failure = ledger.failure or verdict
-        if "nccl" in dist.get_backend_config():
+    def explain(self) -> tuple[str, str]:
+        """The proof that the ranks disagree, and the account of the present stall. Either may be empty."""
+        proof, account = self._ask(lambda store: store.multi_get(["proof", "account"])) or (b"", b"")
+        ticket, text = json.loads(account or '[0, ""]')
+        return proof.decode(), text if 0 < self._ticket <= ticket else ""
+
+    def _watch(self, num_entries: int) -> None:
+        """Return when the ledger moves. The looks grow rarer with the length of the stall and the size of the job."""
+        ledger, ticks, next_look = self._ledger, 0, float(_STALL_TICKS)
+        seen: Any = None
+        posted = None
+        while not self.stopped.wait(self._tick_seconds) and ledger.num_entries == num_entries and not ledger.failure:
+            if (ticks := ticks + 1) < next_look:
+                continue
+            next_look = ticks + max(ticks / 8, len(ledger.ranks) / _LOOKS_PER_TICK)
+            before, seen = seen, (stacks.main_thread_frames(), ledger.awaited())
+            # A busy rank is somewhere else at each look, so only a place where it has settled is news.
+            if posted is None or posted != seen == before:
+                posted = seen if self._post(num_entries, *seen) else posted
+            if (seen[1] or len(ledger.recent) > 1) and not ledger.failure and (proof := self.explain()[0]):
+                self._fail(proof)
+
+    def _post(self, num_entries: int, frames: list[stacks.Frame], awaited: dict[int, int]) -> bool:
+        ledger, user = self._ledger, stacks.users_frame(frames)
+        # Another thread's wait does not stop the main one, unless autograd runs the main thread's backward there.
+        in_backward = frames and frames[0].function == BACKWARD_FUNCTION
+        entry = max(awaited.values(), default=0) if in_backward else awaited.get(threading.main_thread().ident or 0, 0)
+        streams = {thread.ident for thread in threading.enumerate() if thread.name == STREAM_THREAD}
+        issued, collectives = gloo_history(ignored_threads=streams)
+        report = stalls.Report(
+            f"{user.file}:{user.line}: {user.source}" if user else "an unknown place",
+            num_entries,
+            list(ledger.recent),
+            entry,
+            issued if entry else {},
+            [(each.group, each.number) for each in stacks.blocking_collectives(frames, collectives)],
+        )
+        if ledger.num_entries != num_entries or (entry and ledger.awaited() != awaited):
+            return False  # the rank moved meanwhile, so the parts do not describe one moment
+
+        def post(store: dist.Store) -> int:
+            store.set(self._key, zlib.compress(json.dumps(report).encode()).hex())
+            return store.add("tickets", 1)
+
+        self._ticket = self._ask(post) or 0
+        if self._ticket and not self.stopped.wait(2 * self._tick_seconds):
+            self._ask(self._judge)
+        return bool(self._ticket)
+
+    def _judge(self, store: Any) -> None:
+        if store.add("tickets", 0) != self._ticket:
+            return  # a later rank will do it, and will know more
+        authors, ranks = defaultdict(list), self._ledger.ranks
+        for rank, text in zip(ranks, store.multi_get([str(rank) for rank in ranks]), strict=True):
+            authors[text.decode()].append(rank)
+        reports = [
+            (stalls.Report(*json.loads(zlib.decompress(bytes.fromhex(text)))) if text else None, who)
+            for text, who in authors.items()
+        ]
+        if proof := stalls.find_proof(reports):
+            store.set("proof", proof)
+            return self._fail(proof)
+        account, known = stalls.describe(reports), [report for report, _ in reports if report]
+        store.set("account", json.dumps([self._ticket, account]))
+        if any(report.awaited_entry for report in known) or len({report.num_entries for report in known}) > 1:
+            places = zlib.crc32(json.dumps(sorted({report.place for report in known})).encode())
+            if store.add(f"logged/{places}", 1) == 1:
+                advice = f"A slow rank does no harm until the process group's timeout. {stalls.REMEDY}"
+                log.warning("Some ranks are waiting for others:\n%s\n%s", account, advice)
+
+    def _fail(self, proof: str) -> None:
+        self._ledger.failure = proof
+        log.error("%s", proof)  # the main thread may be blocked where no exception can reach it
+        if dist.is_initialized() and "nccl" in dist.get_backend_config():
             abort_process_groups()  # frees a host that waits for a stuck kernel
 
-    def _tick(self) -> None:
-        ledgers = {key: ledger for key, ledger in self.ledgers.items() if ledger.failure is None}
-        waiting = any(ledger.is_waiting() for ledger in ledgers.values())
-        progress = [ledger.num_entries for ledger in ledgers.values()]
-        alarm = self.store.add("alarm", int(waiting and progress == self._progress))
-        self._progress = progress
-        if alarm != self._answered:
-            self._answered = alarm
-            place, in_collective = _main_thread_place()
-            entries = {key: _snapshot(ledger) for key, ledger in ledgers.items()}
-            position = Position(alarm=alarm, place=place, blocked=waiting or in_collective, ledgers=entries)
-            self.store.set(f"position/{self._rank}", json.dumps(position))
-            if self._rank == 0 and (verdict := self._judge(alarm)):
-                self.store.set("verdict", json.dumps([self.store.add("alarm", 1), verdict]))
-            self._obey()
+    def _ask(self, errand: Callable[[Any], Any]) -> Any:
+        """Run `errand` on another thread, because a cut link blocks the store. None if that gives no answer.
 
-    def _judge(self, alarm: int) -> str | None:
-        keys = [f"position/{rank}" for rank in range(self._size)]
-        if not self.store.check(keys):
-            return None
-        positions: list[Position] = [json.loads(text) for text in self.store.multi_get(keys)]
-        if any(position["alarm"] <= self._first_alarm for position in positions):
-            return None
-        if verdict := find_divergence(positions):
-            return verdict
-        # Positions from an earlier stall do not count: each tick of this one adds at most one alarm per rank.
-        fresh = all(alarm - position["alarm"] <= 4 * self._size for position in positions)
-        verdict = find_deadlock(positions) if fresh else None
-        standstill = verdict and [(position["place"], position["ledgers"]) for position in positions]
-        if standstill != self._standstill[0]:
-            self._standstill = (standstill, time.monotonic())
-        return verdict if time.monotonic() - self._standstill[1] > DEADLOCK_SECONDS else None
+        The rank's own connection serves, so the store needs no further sockets. Only while that is held, as it is
+        in a `new_group` that waits for other ranks, is a second one opened for the length of the errand.
+        """
+        answers = []
 
-    def _obey(self) -> None:
-        if not self.store.check(["verdict"]):
-            return
-        alarm, verdict = json.loads(self.store.get("verdict"))
-        if alarm > self._first_alarm:
-            self._first_alarm = alarm
-            self.fail(verdict)
+        def run(reconnects: bool) -> None:
+            try:
+                answers.append(errand(self._store.clone() if reconnects else self._store))
+            except (RuntimeError, OSError):
+                if not reconnects:
+                    self.stopped.set()  # the store's host has gone, which is no fault of this rank's
 
-
-def _snapshot(ledger: Watched) -> tuple[int, list[str]]:
-    """Taken only when the ledger stands still: the main thread may be writing to it."""
-    before, recent = ledger.num_entries, list(ledger.recent)
-    time.sleep(0.02)
-    return (before, recent) if (before, recent) == (ledger.num_entries, ledger.recent) else (before, [])
-
-
-def _main_thread_place() -> tuple[str, bool]:
-    frames = main_thread_frames()
-    place = next((f"{frame.file}:{frame.line}" for frame in frames if not frame.is_in_library), "an unknown place")
-    if frames and frames[0].file == dist.distributed_c10d.__file__:
-        return f"torch.distributed.{frames[0].function} at {place}", True
-    return place, False
-
-
-def find_divergence(positions: list[Position]) -> str | None:
-    """Describe the first entry on which two ranks of one group differ."""
-    for key in {key for position in positions for key in position["ledgers"]}:
-        entries: dict[int, dict[int, str]] = defaultdict(dict)
-        for rank, position in enumerate(positions):
-            num_entries, recent = position["ledgers"].get(key, (0, []))
-            for number, label in enumerate(recent, num_entries - len(recent)):
-                entries[number][rank] = label
-        for _, labels in sorted(entries.items()):
-            if len(set(labels.values())) > 1:
-                said = {rank: f"'{label}', now in {positions[rank]['place']}" for rank, label in labels.items()}
-                return _describe("The ranks issued different transfers:", said)
-    return None
-
-
-def find_deadlock(positions: list[Position]) -> str | None:
-    """Describe ranks that are all blocked, where some wait for a transfer that others have not issued."""
-    counts = defaultdict(set)
-    for position in positions:
-        for key, (num_entries, _) in position["ledgers"].items():
-            counts[key].add(num_entries)
-    uneven = next((key for key in counts if len(counts[key]) > 1), None)
-    if uneven is None or not all(position["blocked"] for position in positions):
-        return None
-    said = {}
-    for rank, position in enumerate(positions):
-        _, recent = position["ledgers"].get(uneven, (0, []))
-        said[rank] = f"in {position['place']}" + (f", after '{recent[-1]}'" if recent else "")
-    return _describe("The ranks are waiting for each other:", said)
-
-
-def _describe(headline: str, said: dict[int, str]) -> str:
-    ranks = defaultdict(list)
-    for rank, text in said.items():
-        ranks[text].append(str(rank))
-    lines = [f"  rank {', '.join(who[:8])}{', ...' * (len(who) > 8)}: {text}" for text, who in ranks.items()]
-    return "\n".join([headline, *lines, REMEDY])
+        for reconnects in (False, True):
+            earlier = self._errands.get(reconnects)
+            if not answers and not self.stopped.is_set() and not (earlier and earlier.is_alive()):
+                thread = self._errands[reconnects] = threading.Thread(target=run, args=(reconnects,), daemon=True)
+                with suppress(RuntimeError):  # no thread can start once the interpreter is exiting
+                    thread.start()
+                    thread.join(STORE_SECONDS)
+        return answers[0] if answers else None
