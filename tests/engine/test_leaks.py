@@ -38,10 +38,10 @@ def _check_flat():
         if step % 5 == 4:
             optimizer.step()
             optimizer.zero_grad()
-        if step in (99, 499):
+        if step in (94, 99, 499):  # the first census leaves a Python object behind for each storage that it sees
             counts[step] = _census()
-    assert counts[499][0] - counts[99][0] < 100
-    assert counts[499][1:] == counts[99][1:]
+    assert counts[499][0] - counts[99][0] < 100, counts
+    assert counts[499][1:] == counts[99][1:], counts
 
 
 def test_memory_is_flat_over_500_mixed_steps():
