@@ -110,13 +110,13 @@ class _Patrol:
             return store.add("tickets", 1)
 
         self._ticket = self._ask(post) or 0
-        if self._ticket and not self.stopped.wait(2 * self._tick_seconds):
-            self._ask(self._judge)
+        if self._ticket and not self.stopped.wait(2 * self._tick_seconds) and (proof := self._ask(self._judge)):
+            self._fail(proof)
         return bool(self._ticket)
 
-    def _judge(self, store: Any) -> None:
+    def _judge(self, store: Any) -> str | None:
         if store.add("tickets", 0) != self._ticket:
-            return  # a later rank will do it, and will know more
+            return None  # a later rank will do it, and will know more
         authors, ranks = defaultdict(list), self._ledger.ranks
         for rank, text in zip(ranks, store.multi_get([str(rank) for rank in ranks]), strict=True):
             authors[text.decode()].append(rank)
@@ -126,7 +126,7 @@ class _Patrol:
         ]
         if proof := stalls.find_proof(reports):
             store.set("proof", proof)
-            return self._fail(proof)
+            return proof
         account, known = stalls.describe(reports), [report for report, _ in reports if report]
         store.set("account", json.dumps([self._ticket, account]))
         if any(report.awaited_entry for report in known) or len({report.num_entries for report in known}) > 1:
@@ -134,6 +134,7 @@ class _Patrol:
             if store.add(f"logged/{places}", 1) == 1:
                 advice = f"A slow rank does no harm until the process group's timeout. {stalls.REMEDY}"
                 log.warning("Some ranks are waiting for others:\n%s\n%s", account, advice)
+        return None
 
     def _fail(self, proof: str) -> None:
         self._ledger.failure = proof
@@ -145,7 +146,8 @@ class _Patrol:
         """Run `errand` on another thread, because a cut link blocks the store. None if that gives no answer.
 
         The rank's own connection serves, so the store needs no further sockets. Only while that is held, as it is
-        in a `new_group` that waits for other ranks, is a second one opened for the length of the errand.
+        in a `new_group` that waits for other ranks, is a second one opened for the length of the errand. So an errand
+        may run twice.
         """
         answers = []
 
