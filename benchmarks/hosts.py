@@ -30,7 +30,7 @@ from twinshard.plan.choices import BlockPlan, Plan
 from twinshard.plan.shapes import llama
 
 ADDRESSES = ("10.0.0.1", "10.0.0.2")
-NUM_BLOCKS, NUM_STEPS = 12, 60
+NUM_BLOCKS, NUM_STEPS, TIMEOUT_SECONDS = 12, 60, 30
 HOST_LOCAL = {"plan": Plan((BlockPlan(weights="host-local"),) * NUM_BLOCKS)}
 OPTIONS = {
     "default": {},
@@ -135,7 +135,7 @@ class Hosts:
 
 def training(out):
     options = f"--steps {NUM_STEPS} --save-every 10 --batch-size 4 --seq-len 64 --sample-tokens 0"
-    return ["-m", "twinshard", "train", *options.split(), "--out", str(out)]
+    return ["-m", "twinshard", "train", *options.split(), "--timeout", str(TIMEOUT_SECONDS), "--out", str(out)]
 
 
 def losses(out):
@@ -147,7 +147,8 @@ def break_and_resume(hosts, how, expected):
     # With the store that torchrun shares by default, a host that starts anew never learns the others' address.
     os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = str(int(how == "kill"))
     hosts.start_both(training(out))
-    while not (out / "checkpoints/step-20/.metadata").exists():
+    # Between two saves, because a save allows for a slow disk and outwaits `--timeout`.
+    while not (out / "checkpoints/step-20/.metadata").exists() or (out / "metrics.jsonl").read_text().count("\n") < 23:
         assert all(agent.poll() is None for agent in hosts.agents.values()), hosts.log(0)
         time.sleep(0.02)
     ranks, start = [rank for agent in hosts.agents.values() for rank in agent.children()], time.monotonic()
@@ -160,7 +161,7 @@ def break_and_resume(hosts, how, expected):
         time.sleep(0.1)
     print(f"{how}: all ranks had ended after {time.monotonic() - start:.0f} s")
     for host in (0, 1):
-        said = re.findall(r"[Rr]ank \d+ (?:has heard|lost) [^.:]*|A rank has died", hosts.log(host))
+        said = re.findall(r"[Rr]ank \d+ lost [^.:]*|A rank has died|Timed out waiting \w+", hosts.log(host))
         print(f"  host {host}: {said[0] if said else 'no error'}")
     hosts.run(1, "ip link set wire up")
     if how == "kill":

@@ -17,7 +17,7 @@ from twinshard._torch import backend_timeout
 _Value = TypeVar("_Value")
 
 
-def start_ranks() -> torch.device:
+def start_ranks(timeout: timedelta | None = None) -> torch.device:
     """Start the process group if none exists, with or without torchrun, and return this rank's device."""
     started = dist.is_initialized()
     if torch.cuda.is_available() and (not started or dist.get_backend() != "gloo"):
@@ -29,7 +29,8 @@ def start_ranks() -> torch.device:
     else:
         device = torch.device("cpu")
     if not started:
-        dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", **_rendezvous())
+        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, timeout=timeout, **_rendezvous())
     return device
 
 

@@ -81,6 +81,7 @@ class Config:
     seed: int = _option(0, _count, "seeds the weights, the order of the rows and dropout")
 
     ranks: int | None = _option(None, _size, "processes to start; default: every GPU, else 2", free=True)
+    timeout: float | None = _option(None, _positive, "seconds to wait for other ranks; default: torch's", free=True)
     micro_batch_size: int | None = _option(None, _size, "rows in one forward; default: 2048 tokens", free=True)
     dtype: str | None = _option(None, _one_of("bfloat16", "float32"), "of compute; default: bfloat16 on GPUs")
     memory_budget: str = _option("auto", _text, "for one rank: auto, a size like 70GiB, a fraction, none", free=True)

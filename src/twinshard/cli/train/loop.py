@@ -5,6 +5,7 @@ import dataclasses
 import math
 import signal
 from collections.abc import Iterator
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -30,7 +31,8 @@ from twinshard.errors import TwinshardError
 
 def train(config: Config) -> int:
     """Train to the last step, and return 0. After a stop signal, save and return 128 plus its number."""
-    device, num_ranks = start_ranks(), dist.get_world_size()
+    device = start_ranks(timedelta(seconds=config.timeout) if config.timeout else None)
+    num_ranks = dist.get_world_size()
     if config.ranks not in (None, num_ranks):
         raise TwinshardError(f"--ranks is {config.ranks}, but the job has {num_ranks}. Leave it out under torchrun.")
     if config.tensorboard:
