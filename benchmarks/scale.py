@@ -20,6 +20,7 @@ from functools import partial
 
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
+import control
 import torch
 from transformers import LlamaConfig
 
@@ -83,7 +84,12 @@ def main():
     parser.add_argument("--models", nargs="+", choices=SHAPES, default=["llama3-70b", "llama3-405b"])
     parser.add_argument("--ranks", nargs="+", type=int, default=[256, 4096])
     parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument(
+        "--control", action="store_true", help="count sockets, store requests and a save's work instead"
+    )
     args = parser.parse_args()
+    if args.control:
+        return print("\n".join(aligned([control.HEADER, *map(control.row, args.ranks)])))
     torch.set_num_threads(1)
     rows = [["model", "ranks", "set-up, s", "first step, s", "step, s", "calls", "tuned FSDP2, s", "floor, s"]]
     for model, num_ranks in itertools.product(args.models, args.ranks):

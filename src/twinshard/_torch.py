@@ -39,6 +39,7 @@ Autograd, in torch/csrc/autograd/engine.cpp:
 
 import pickle
 import sys
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Container, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -323,7 +324,60 @@ def gloo_history(ignored_threads: Container[int | None]) -> tuple[dict[str, int]
     return issued, unfinished
 
 
+def lazy_gloo(
+    store: dist.Store, rank: int, size: int, timeout: timedelta, *, interface: str, address: str | None
+) -> Any:
+    """A bare Gloo backend that connects two ranks at their first message. It listens on `interface`, else on
+    `address`, else where the host's name resolves to."""
+    gloo: Any = dist.ProcessGroupGloo
+    where = {"interface": interface} if interface else {"hostname": address} if address else None
+    options = gloo._Options()
+    options._devices = [gloo.create_device(**where, lazy_init=True) if where else gloo.create_default_device(True)]
+    options._timeout, options._threads = timeout, 1
+    return gloo(store, rank, size, options)
+
+
+_unlisted_groups: dict[dist.ProcessGroup, object] = {}  # with the default group that each was made under
+
+
+def new_unlisted_group(
+    ranks: Sequence[int], backend: str, store: dist.Store, name: Any, timeout: timedelta
+) -> dist.ProcessGroup:
+    """A group that only its members make, and that leaves no trace in torch's tables.
+
+    `new_group` cannot do that. It names a group after the number of groups that this rank has made or is in, which
+    differs between ranks, and which every further group changes. With `device_id` it also splits the default
+    group's communicator, which all ranks of the job must do together.
+    """
+    c10d: Any = dist.distributed_c10d
+    world, tables = c10d._get_default_group(), c10d._world
+    device, world.bound_device_id = world.bound_device_id, None
+    try:
+        group, _ = c10d._new_process_group_helper(
+            len(ranks), ranks.index(world.rank()), list(ranks), c10d.Backend(backend), store, name, timeout=timeout
+        )
+    finally:
+        world.bound_device_id = device
+    del tables.pg_map[group], tables.pg_names[group], tables.pg_backend_config[group]
+    del tables.tags_to_pg[tables.pg_to_tag.pop(group)]
+    tables.tags_to_pg[""].remove(group)
+    _unlisted_groups[group] = world
+    return group
+
+
+def shut_down_unlisted_groups() -> None:
+    """Do what `destroy_process_group` would have done, for the groups whose default group it has destroyed."""
+    for group, world in list(_unlisted_groups.items()):
+        if world is not dist.group.WORLD:
+            del _unlisted_groups[group]
+            group.shutdown()
+
+
 def abort_process_groups() -> None:
+    # An abort waits for the device, where another communicator's kernel may be stuck, so they must all run at once.
+    for group in list(_unlisted_groups):
+        del _unlisted_groups[group]
+        threading.Thread(target=group.abort, name="twinshard abort", daemon=True).start()
     dist.distributed_c10d._abort_process_group()
 
 

@@ -1,7 +1,10 @@
 """Which part of a whole tensor a rank or a record holds."""
 
 import math
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 import torch
@@ -54,6 +57,28 @@ class Box:
     def __and__(self, other: "Box") -> "Box":
         spans = [(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(self.slices, other.slices, strict=True)]
         return Box(tuple(start for start, _ in spans), tuple(max(stop - start, 0) for start, stop in spans))
+
+
+def covers_once(shape: Sequence[int], boxes: Sequence[Box]) -> bool:
+    """Tell whether each element of a tensor is in exactly one box, in time linear in the boxes.
+
+    A box's indicator function is a signed sum of orthants, one at each of its corners, and no orthant is a sum of
+    others. So the boxes add up to the tensor exactly if their signed corners cancel all but the tensor's own.
+    """
+    corners: Counter[tuple[int, ...]] = Counter()
+    whole = Box.whole(tuple(shape))
+    if any(len(box.sizes) != len(shape) for box in boxes):
+        return False
+    # A dimension that no box cuts would only double the corners.
+    cut = [
+        dim for dim, size in enumerate(shape) if any((box.offsets[dim], box.sizes[dim]) != (0, size) for box in boxes)
+    ]
+    signs = [math.prod(choice) for choice in product((1, -1), repeat=len(cut))]
+    for weight, box in ((-1, whole), *((1, box) for box in boxes)):
+        ends = [(box.offsets[dim], box.offsets[dim] + box.sizes[dim]) for dim in cut]
+        for sign, corner in zip(signs, product(*ends), strict=True):
+            corners[corner] += weight * sign
+    return not any(corners.values())
 
 
 def local_part(tensor: torch.Tensor) -> torch.Tensor:

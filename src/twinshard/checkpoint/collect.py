@@ -11,7 +11,7 @@ from twinshard.checkpoint.ranks import Ranks
 class Collector:
     """Make one on every rank. Rank 0 then calls `fetch` inside a `with` block, while the others `serve`.
 
-    Unlike an all-gather, this takes no device memory, and no rank but the first holds more than its own shard.
+    Unlike an all-gather, this takes no device memory, and no rank but the first holds more than one shard.
     """
 
     def __init__(self, ranks: Ranks, tensors: dict[str, torch.Tensor]) -> None:
@@ -21,10 +21,10 @@ class Collector:
         }
         held = {name: Box.held(value) for name, value in tensors.items() if is_first_holder(value, ranks.rank)}
         self._held = {name: box for name, box in held.items() if box.numel}
-        self._holders: dict[str, list[tuple[int, Box]]] = defaultdict(list)
+        self._holders: dict[str, dict[int, Box]] = defaultdict(dict)
         for rank, boxes in enumerate(ranks.gather(self._held)):
             for name, box in boxes.items():
-                self._holders[name].append((rank, box))
+                self._holders[name][rank] = box
 
     def __enter__(self) -> None:
         pass
@@ -35,20 +35,24 @@ class Collector:
     def serve(self) -> None:
         """Send this rank's part of whatever is asked for, until rank 0 has finished or failed."""
         while (name := self._ranks.broadcast(None)) is not None:
-            if name in self._held:
-                self._ranks.send_to_first(local_part(self._tensors[name]))
+            self._ranks.stream(self._part(name))
 
     def fetch(self, name: str) -> torch.Tensor:
         """Return a whole tensor."""
         whole = torch.empty_like(self.meta[name], device="cpu")  # before the request: this may run out of memory
-        assert sum(box.numel for _, box in self._holders[name]) == whole.numel(), f"ranks hold {name} unevenly"
+        boxes = self._holders[name]
+        assert sum(box.numel for box in boxes.values()) == whole.numel(), f"ranks hold {name} unevenly"
+
+        def take(rank: int, data: torch.Tensor) -> None:
+            if rank in boxes:
+                whole[boxes[rank].slices] = data.view(whole.dtype).view(boxes[rank].sizes)
+
+        own = self._part(name)
         self._ranks.broadcast(name)
-        for rank, box in self._holders[name]:
-            part = whole[box.slices]
-            if rank == 0:
-                part.copy_(local_part(self._tensors[name]))
-            else:
-                dense = part.contiguous()  # rows are; the columns of tensor parallelism are not
-                self._ranks.receive(dense, rank)
-                part.copy_(dense)
+        self._ranks.stream(own, take)
         return whole
+
+    def _part(self, name: str) -> torch.Tensor:
+        if name not in self._held:
+            return torch.empty(0, device="cpu")
+        return local_part(self._tensors[name]).resolve_conj().resolve_neg().cpu()

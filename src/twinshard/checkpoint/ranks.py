@@ -1,6 +1,5 @@
 """How the ranks succeed or fail together while they read and write files."""
 
-import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -9,17 +8,18 @@ import torch
 import torch.distributed as dist
 
 from twinshard.errors import RankMismatchError, TwinshardError
+from twinshard.transport.channel import Channel
+from twinshard.transport.groups import channel_of
 
 T = TypeVar("T")
 
 
 class Ranks:
-    """All ranks of the job, or this process alone if `group` is None."""
+    """All ranks of the job, or this process alone if `channel` is None."""
 
-    def __init__(self, group: Any = None) -> None:
-        self.group = group
-        self.rank: int = 0 if group is None else group.rank()
-        self.size: int = 1 if group is None else group.size()
+    def __init__(self, channel: Channel | None = None) -> None:
+        self._channel = channel
+        self.rank, self.size = (0, 1) if channel is None else (channel.rank, channel.size)
 
     def attempt(self, task: str, action: Callable[[], T]) -> T:
         """Run `action` on every rank. If it fails on any, raise the same TwinshardError on all."""
@@ -30,61 +30,43 @@ class Ranks:
         except Exception as error:
             cause = error
             message = str(error) if isinstance(error, TwinshardError) else f"{type(error).__name__}: {error}"
-        failed = {rank: text for rank, text in enumerate(self.all_gather(message)) if text is not None}
-        if failed:
-            first = min(failed)
-            where = "" if len(failed) == self.size else f" (rank {first})"
-            raise TwinshardError(f"Cannot {task}{where}: {failed[first]}") from cause
+        failed = [(rank, text) for rank, text in enumerate(self.gather(message)) if text is not None]
+        where = f" (rank {failed[0][0]})" if 0 < len(failed) < self.size else ""
+        if verdict := self.broadcast(f"Cannot {task}{where}: {failed[0][1]}" if failed else None):
+            raise TwinshardError(verdict) from cause
         return result
 
     def all_gather(self, value: T) -> list[T]:
         """Return every rank's value."""
-        values = [value] * self.size
-        if self.group is not None:
-            with _peers_alive():
-                dist.all_gather_object(values, value, group=self.group)
-        return values
+        return self.broadcast(self.gather(value))
 
     def gather(self, value: T) -> list[T]:
         """Return every rank's value on rank 0, and an empty list elsewhere."""
-        values = [value] * self.size if self.rank == 0 else []
-        if self.group is not None:
-            with _peers_alive():
-                dist.gather_object(value, values or None, group=self.group, group_dst=0)
-        return values
+        with _peers_alive():
+            return [value] if self._channel is None else self._channel.gather(value)
 
     def broadcast(self, value: T) -> T:
         """Return rank 0's value."""
-        values = [value]
-        if self.group is not None:
-            with _peers_alive():
-                dist.broadcast_object_list(values, group=self.group, group_src=0)
-        return values[0]
-
-    def send_to_first(self, tensor: torch.Tensor) -> None:
-        """Send a tensor's bytes to rank 0."""
         with _peers_alive():
-            dist.send(as_bytes(tensor.cpu().contiguous()), group=self.group, group_dst=0)
+            return value if self._channel is None else self._channel.broadcast(value)
 
-    def receive(self, tensor: torch.Tensor, rank: int) -> None:
-        """On rank 0, fill a contiguous host tensor with what `rank` sends."""
+    def stream(self, tensor: torch.Tensor, take: Callable[[int, torch.Tensor], object] = lambda *_: None) -> None:
+        """On rank 0, call `take(rank, data)` with the bytes of each rank's tensor in turn."""
+        data = as_bytes(tensor.cpu().contiguous())
+        if self._channel is None:
+            take(0, data)
+            return
         with _peers_alive():
-            dist.recv(as_bytes(tensor), group=self.group, group_src=rank)
+            self._channel.stream(data, take)
 
 
 def all_ranks() -> Ranks:
-    """Return the job's ranks. Every rank must call this, because the first call makes a process group."""
-    if not dist.is_initialized() or dist.get_world_size() == 1:
+    """Return the job's ranks. Every rank must call this, because the first call connects them."""
+    if not dist.is_initialized():
         return Ranks()
-    return _side_channel(dist.group.WORLD)
-
-
-@functools.lru_cache(maxsize=1)
-def _side_channel(world: object) -> Ranks:
-    # A group of its own: a background save must not interleave with the collectives of training,
-    # and a slow disk must not trip NCCL's watchdog.
-    with _peers_alive():
-        return Ranks(dist.new_group(backend="gloo"))
+    # A channel of its own, because a background save must not interleave with training's messages. A disk may be
+    # slower than any collective, so it waits at least as long as torch does by default.
+    return Ranks(channel_of(dist.group.WORLD, "files", dist.default_pg_timeout))
 
 
 @contextmanager

@@ -14,11 +14,12 @@ from typing import Any, BinaryIO
 
 import torch
 from torch.distributed.checkpoint import DefaultSavePlanner
-from torch.distributed.checkpoint.metadata import MetadataIndex
+from torch.distributed.checkpoint.default_planner import create_default_global_save_plan
+from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex, TensorStorageMetadata
 from torch.distributed.checkpoint.planner import SavePlan, WriteItem, WriteItemType
 
 from twinshard._torch import checkpoint_record_place
-from twinshard.checkpoint.boxes import is_first_holder, local_part
+from twinshard.checkpoint.boxes import Box, covers_once, is_first_holder, local_part
 from twinshard.checkpoint.metadata import METADATA_NAME, encode_metadata, new_checksum
 from twinshard.checkpoint.state import as_data, serialize
 from twinshard.errors import TwinshardError
@@ -188,9 +189,22 @@ def _check_files(directory: Path, receipts: list[Receipt]) -> None:
             )
 
 
+def _index(plans: list[SavePlan]) -> Metadata:
+    """What the stock planner makes. Its check of the shards compares all pairs of them where a matrix is wide."""
+    # Copies of a mesh, as beside tensor parallelism, write the same shards. Those count once.
+    items = {item.index: item for plan in plans for item in plan.items}
+    _, index = create_default_global_save_plan([SavePlan(list(items.values()))], rewrite_index_hints=False)
+    for key, entry in index.state_dict_metadata.items():
+        if isinstance(entry, TensorStorageMetadata) and not covers_once(entry.size, [*map(Box.of_chunk, entry.chunks)]):
+            raise TwinshardError(
+                f"the ranks' shards of {key!r} overlap or leave a gap. Save the same model on every rank."
+            )
+    index.planner_data = {key: path for plan in plans for key, path in plan.planner_data.items()}
+    return index
+
+
 def _encode(receipts: list[Receipt], description: dict[str, Any] | None) -> bytes:
-    # The stock planner also checks that the ranks' shards cover each tensor exactly once.
-    _, index = DefaultSavePlanner().create_global_plan([receipt.plan for receipt in receipts])
+    index = _index([receipt.plan for receipt in receipts])
     index.storage_data = {
         item: checkpoint_record_place(receipt.file, offset, length)
         for receipt in receipts

@@ -1,4 +1,4 @@
-"""Run a function on every rank: in processes started here, or in those that torchrun started.
+"""Run a function on every rank: in processes started here, or in those that torchrun, srun or mpirun started.
 
 Either way, when one rank fails all of them end, and the error that came first is shown once.
 """
@@ -21,6 +21,7 @@ import torch.distributed as dist
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, PContext, start_processes
 
 from twinshard.errors import TwinshardError
+from twinshard.transport.launchers import export_task, scheduled_task
 
 Result = TypeVar("Result")
 
@@ -35,7 +36,8 @@ _LINGER_SECONDS = 1.0
 
 
 def is_rank() -> bool:
-    """Whether a launcher such as torchrun made this process one rank of a job."""
+    """Whether a launcher made this process one rank of a job. If so, torchrun's variables are now set."""
+    export_task()
     return "RANK" in os.environ and "WORLD_SIZE" in os.environ
 
 
@@ -155,7 +157,7 @@ def _join_job(function: Callable[..., Result], args: tuple[Any, ...]) -> Result:
     try:
         return _call(function, args)
     except Exception as error:
-        if dist.is_torchelastic_launched():
+        if dist.is_torchelastic_launched() or scheduled_task():
             signal.alarm(_EXIT_SECONDS)  # a normal exit may wait for collectives that never end
         if _claim(store, description := _describe(error)):
             raise TwinshardError(description) from None

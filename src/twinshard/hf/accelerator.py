@@ -1,7 +1,6 @@
 """An Accelerate `Accelerator` that shards what it prepares, where the stock one would wrap it in DDP."""
 
 import inspect
-import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,7 +8,6 @@ from typing import Any
 
 import accelerate
 import torch
-import torch.distributed as dist
 from accelerate.utils import DynamoBackend, TorchDynamoPlugin
 from torch import nn
 from torch.distributed.tensor import DTensor
@@ -24,6 +22,7 @@ from twinshard.engine.blocks import find_blocks, has_parameters
 from twinshard.engine.entries import Entry, root_entry
 from twinshard.engine.shards import retired, shard_like
 from twinshard.errors import TwinshardError
+from twinshard.transport.launchers import count_ranks
 
 _OPTIONS = [name for name in inspect.signature(shard).parameters if name != "model"]
 # The other options describe the trained model alone: its blocks, and how it spends memory.
@@ -51,11 +50,12 @@ class Accelerator(accelerate.Accelerator):
         self.shard_options = dict(shard_options or {})
         if unknown := sorted(self.shard_options.keys() - _OPTIONS):
             raise TwinshardError(f"shard_options has no {unknown[0]!r}. Choose from: {', '.join(_OPTIONS)}.")
-        num_ranks = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
+        num_ranks = count_ranks()
         if num_ranks != self.num_processes:
             raise TwinshardError(
                 f"Accelerate sees {self.num_processes} of the {num_ranks} ranks, so all would get the same data. "
-                "Without GPUs, pass use_cpu=True in the training arguments, or cpu=True to the Accelerator."
+                "Without GPUs, pass use_cpu=True in the training arguments, or cpu=True to the Accelerator. "
+                "Under srun or mpirun, call start_ranks() from twinshard.api before you make either."
             )
 
     def shard_model(self, model: nn.Module, *, trained: bool = True) -> None:

@@ -1,59 +1,69 @@
 """Process groups: starting the first one, deriving others, and moving values between ranks during set-up."""
 
+import atexit
+import contextlib
+import hashlib
 import os
-import secrets
-import time
+import resource
+import socket
 from collections.abc import Sequence
 from datetime import timedelta
-from functools import cache
-from typing import Any, TypeVar
+from functools import cache, partial
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from twinshard._torch import backend_timeout
+from twinshard._torch import backend_timeout, default_store, new_unlisted_group, shut_down_unlisted_groups
+from twinshard.errors import RankMismatchError, TwinshardError
+from twinshard.transport import launchers
+from twinshard.transport.channel import Channel
+from twinshard.transport.rendezvous import Meeting, interface_of, meet, outward_address
 
 _Value = TypeVar("_Value")
 
+atexit.register(shut_down_unlisted_groups)
+
 
 def start_ranks(timeout: timedelta | None = None) -> torch.device:
-    """Start the process group if none exists, with or without torchrun, and return this rank's device."""
+    """Start the process group if none exists, under torchrun, srun, mpirun or alone, and return this rank's device."""
     started = dist.is_initialized()
+    if not started:
+        launchers.export_task()
     if torch.cuda.is_available() and (not started or dist.get_backend() != "gloo"):
-        # A script that has chosen a device keeps it.
+        # A script that has chosen a device keeps it. A task that Slurm has bound to one GPU sees only that one.
         if torch.cuda.current_device() == 0:
-            rank = os.environ.get("LOCAL_RANK", dist.get_rank() if started else os.environ.get("RANK", 0))
-            torch.cuda.set_device(int(rank) % torch.cuda.device_count())
+            torch.cuda.set_device(launchers.local_rank() % torch.cuda.device_count())
         device = torch.device("cuda", torch.cuda.current_device())
     else:
         device = torch.device("cpu")
     if not started:
-        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, timeout=timeout, **_rendezvous())
+        # Gloo is there on GPUs for the collectives of offloaded shards, such as their norm's.
+        start_world("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout)
     return device
 
 
-def _rendezvous() -> dict[str, Any]:
-    if "RANK" not in os.environ:
-        return {"store": dist.HashStore(), "rank": 0, "world_size": 1}
-    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
-        return {}
-    # Torchrun keeps its store across restarts, where the addresses of dead ranks would be found again. Its count
-    # of restarts differs between hosts, so rank 0 names this attempt, in answer to each rank's own token.
-    shared, rank, size = next(dist.rendezvous("env://"))
-    store: Any = dist.PrefixStore("twinshard", shared)
-    token = secrets.token_hex(8)
-    store.set(f"asks/{rank}", token)
-    while rank == 0:
-        askers = store.multi_get([f"asks/{other}" for other in range(size)])
-        store.multi_set([f"answer/{asker.decode()}" for asker in askers], [token] * size)
-        if store.add(f"{token}/joined", 0) == size - 1:
-            break
-        time.sleep(0.05)
-    attempt = store.get(f"answer/{token}").decode()
-    store.add(f"{attempt}/joined", 1)
-    return {"store": dist.PrefixStore(attempt, shared), "rank": rank, "world_size": size}
+def start_world(backend: str, timeout: timedelta | None = None) -> None:
+    """Start the default group from torchrun's variables. Gloo's settings stay, because later groups inherit Gloo."""
+    shut_down_unlisted_groups()
+    if launchers.count_ranks() == 1 and os.environ.get("RANK", "0") == "0":
+        return dist.init_process_group(backend, timeout=timeout, store=dist.HashStore(), rank=0, world_size=1)
+    if missing := [name for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT") if not os.environ.get(name)]:
+        raise TwinshardError(f"This process is one rank of several, but lacks {', '.join(missing)}. Use torchrun.")
+    if os.environ["RANK"] == "0" and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+        # With no torchrun to serve the store, this process does, and every rank connects to it.
+        with contextlib.suppress(ValueError):  # macOS refuses its own hard limit
+            resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    patience = timeout or dist.default_pg_timeout
+    shared, rank, size = next(dist.rendezvous("env://", timeout=patience))
+    meeting = meet(shared, "world", rank, size, patience)
+    if meeting.address and not outward_address(socket.gethostname()) and (name := interface_of(meeting.address)):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", name)  # or else Gloo would listen on loopback
+    if backend != "gloo":
+        # Or else Gloo connects every rank to every other. CPU ranks need that, but beside NCCL it runs only rings.
+        os.environ.setdefault("TORCH_GLOO_LAZY_INIT", "1")
+    dist.init_process_group(backend, timeout=timeout, store=meeting.store, rank=rank, world_size=size)
 
 
 def default_mesh() -> DeviceMesh:
@@ -79,33 +89,62 @@ def _world_mesh(world: object, device_type: str) -> DeviceMesh:
 
 
 @cache
-def _subgroup(world: object, ranks: tuple[int, ...], backend: str | None) -> dist.ProcessGroup:
-    return dist.new_group(list(ranks), backend=backend, use_local_synchronization=True)
+def _subgroup(world: object, ranks: tuple[int, ...], backend: str, timeout: timedelta) -> dist.ProcessGroup:
+    name = _name(f"{backend}-{timeout.total_seconds():g}", ranks)
+    store = default_store() if "fake" in backend else _meet(name, ranks, timeout).store
+    return new_unlisted_group(ranks, backend, store, name, timeout)
 
 
 def subgroup(group: dist.ProcessGroup, members: Sequence[int]) -> dist.ProcessGroup:
-    """The group of the given ranks of `group`. Only they need call this."""
+    """The group of the given ranks of `group`, with its timeout and without its Gloo half. Only they need call this.
+
+    Torch does not list it, so use it for collectives alone: `dist.get_backend` and the like do not know it.
+    """
     if len(members) == group.size():
         return group
-    return _subgroup(dist.group.WORLD, tuple(dist.get_global_rank(group, member) for member in members), None)
+    ranks = dist.get_process_group_ranks(group)
+    backends = [pair.split(":")[-1] for pair in dist.get_backend_config(group).split(",")]
+    backend = next((each for each in backends if each != "gloo"), "gloo")
+    return _subgroup(dist.group.WORLD, tuple(ranks[member] for member in members), backend, timeout_of(group))
 
 
-def host_group(group: dist.ProcessGroup) -> dist.ProcessGroup | None:
-    """The same ranks over Gloo, so that hosts can talk without waiting for a GPU. None if there is nobody to ask."""
-    backend = str(dist.get_backend_config(group))
-    if group.size() == 1 or "fake" in backend:
+@cache
+def channel_of(
+    group: dist.ProcessGroup, purpose: str = "training", patience: timedelta = timedelta()
+) -> Channel | None:
+    """The channel among a group's ranks, which all make the first call together. None if there is nobody to ask.
+
+    Each purpose has sockets of its own. A call waits for the group's timeout, or for `patience` if that is longer.
+    """
+    if group.size() == 1 or "fake" in dist.get_backend_config(group):
         return None
-    if "gloo" in backend:
-        return group
-    return _subgroup(dist.group.WORLD, tuple(dist.get_process_group_ranks(group)), "gloo")
+    ranks, timeout = dist.get_process_group_ranks(group), partial(_longer_timeout, group, patience)
+    try:
+        return Channel(_meet(_name(purpose, ranks), ranks, timeout()), group.rank(), len(ranks), timeout)
+    except (RuntimeError, OSError) as error:
+        raise RankMismatchError(
+            f"Rank {dist.get_rank()} could not connect to the other ranks: {error}\n"
+            "A rank has died, or did not make this call. If neither, set GLOO_SOCKET_IFNAME to a network interface "
+            "on which the hosts reach each other."
+        ) from error
+
+
+def _longer_timeout(group: dist.ProcessGroup, patience: timedelta) -> timedelta:
+    return max(timeout_of(group), patience)
+
+
+def _name(kind: str, ranks: Sequence[int]) -> str:
+    return f"twinshard-{kind}-{hashlib.sha256(str(list(ranks)).encode()).hexdigest()[:16]}"
+
+
+def _meet(name: str, ranks: Sequence[int], timeout: timedelta) -> Meeting:
+    return meet(default_store(), name, ranks.index(dist.get_rank()), len(ranks), timeout)
 
 
 def collect(value: _Value, group: dist.ProcessGroup) -> list[_Value]:
     """Every rank's value."""
-    values = [value] * group.size()
-    if (hosts := host_group(group)) is not None:
-        dist.all_gather_object(values, value, group=hosts)
-    return values
+    channel = channel_of(group)
+    return [value] * group.size() if channel is None else channel.broadcast(channel.gather(value))
 
 
 def broadcast_(tensor: torch.Tensor, mesh: DeviceMesh) -> None:
@@ -117,8 +156,8 @@ def broadcast_(tensor: torch.Tensor, mesh: DeviceMesh) -> None:
 
 def maximum(values: Sequence[float], mesh: DeviceMesh) -> list[float]:
     """Each value's maximum over the ranks of the mesh."""
-    tensor = torch.tensor(values, dtype=torch.float64, device="cpu")
+    largest = [float(value) for value in values]
     for group in mesh.get_all_groups():
-        if (hosts := host_group(group)) is not None:
-            dist.all_reduce(tensor, dist.ReduceOp.MAX, group=hosts)
-    return tensor.tolist()
+        if (channel := channel_of(group)) is not None:
+            largest = channel.broadcast(channel.reduce(largest, lambda ours, theirs: list(map(max, ours, theirs))))
+    return largest

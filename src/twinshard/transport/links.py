@@ -75,7 +75,8 @@ class Link:
         # A ring would round at every hop. The rows travel as they are and are summed where they arrive.
         for segment, total in zip(segments, sums, strict=True):
             rows = inbox[: segment.numel()].view_as(segment)
-            dist.all_to_all_single(rows, segment, group=self._group)
+            # By position: on an error, torch would look a `group=` up in its tables, which lack our subgroups.
+            dist.all_to_all_single(rows, segment, None, None, self._group)
             torch.sum(rows, 0, dtype=total.dtype, out=total)
 
     def all_reduce(self, tensor: torch.Tensor) -> None:

@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from twinshard._torch import foreach_copy_, profiler_range, registered_memory
 from twinshard.plan.layout import Layout
 from twinshard.plan.routes import RouteName, choose_route, count_ranks_per_host
-from twinshard.transport import groups, streams
+from twinshard.transport import groups, launchers, streams
 from twinshard.transport.links import Collective, Link, PairedLink
 from twinshard.transport.messages import Fp8Message, Grid, Message, fp8_wire
 from twinshard.transport.shared import SharedLink, can_share
@@ -270,10 +270,14 @@ def _addresses(message: Message, *others: torch.Tensor | None) -> Memory:
 
 
 def _hosts_of(group: dist.ProcessGroup) -> list[object]:
-    """Torchrun says how many ranks it started on a host. Host names mislead in containers, so they come second."""
-    width = int(os.environ.get("LOCAL_WORLD_SIZE", 0))
+    """Torchrun says how many ranks it started on a host. Host names mislead in containers, so they come second.
+
+    srun and mpirun may deal the ranks out to the hosts in turn, so there a count says nothing about who shares one.
+    """
+    task = launchers.scheduled_task()
+    width = 0 if task else int(os.environ.get("LOCAL_WORLD_SIZE", 0))
     ranks = dist.get_process_group_ranks(group)
-    seen = groups.collect((width, socket.gethostname()), group)
+    seen = groups.collect((width, (task and task.host) or socket.gethostname()), group)
     if width and all(other == width for other, _ in seen):
         return [rank // width for rank in ranks]
     return [name for _, name in seen]

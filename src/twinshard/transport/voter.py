@@ -3,12 +3,11 @@
 import weakref
 from collections.abc import Callable, Sequence
 
-import torch
 import torch.distributed as dist
 
-from twinshard.transport.groups import host_group
+from twinshard.transport.groups import channel_of
 from twinshard.transport.ledger import Ledger
-from twinshard.transport.streams import Job, ThreadStream
+from twinshard.transport.streams import ThreadStream
 from twinshard.transport.watchdog import Watchdog
 
 _ledgers: dict[dist.ProcessGroup, Ledger] = {}
@@ -23,20 +22,20 @@ class Voter:
         if ledger is None or ledger.failure is not None:
             ledger = _ledgers[group] = Ledger(group, ledger.generation + 1 if ledger else 0)
         self.ledger = ledger
-        self._hosts = host_group(group)
-        if self._hosts is not None:
+        self._channel = channel_of(group)
+        if self._channel is not None:
             self._stream = ThreadStream(ledger.check)
             self._watchdog = _watchdogs.get(ledger) or _watchdogs.setdefault(ledger, Watchdog(ledger, group))
 
     def vote(self, label: str, flags: Sequence[bool] = ()) -> Callable[[], Sequence[bool]]:
         """Start a vote among the hosts. The returned function waits, and says which flags any rank has set."""
         tag = self.ledger.record(f"{label} [{len(flags)}]")
-        if self._hosts is None:
+        if self._channel is None:
             self.ledger.recent.clear()
             return lambda: flags
         entry = self.ledger.num_entries
         ballot = bytearray([0, *flags])
-        event = self._stream.submit(_spread(ballot, self._hosts, tag), {id(ballot)})
+        event = self._stream.submit(self._channel.spread(ballot, tag), {id(ballot)})
         self.ledger.track(event)
 
         def result() -> Sequence[bool]:
@@ -45,20 +44,3 @@ class Voter:
             return [bool(flag) for flag in ballot[1:]]
 
         return result
-
-
-def _spread(flags: bytearray, group: dist.ProcessGroup, tag: int) -> Job:
-    """Combine all ranks' ballots in log2(ranks) rounds. Gloo's own all-reduce takes a round for each rank."""
-    rank, size, distance = group.rank(), group.size(), 1
-    ballot = torch.frombuffer(flags, dtype=torch.uint8)
-    received = torch.empty_like(ballot)
-    while distance < size:
-        works = [
-            group.recv([received], (rank - distance) % size, tag),
-            group.send([ballot], (rank + distance) % size, tag),
-        ]
-        yield
-        for work in works:
-            work.wait()
-        ballot |= received
-        distance *= 2

@@ -20,30 +20,27 @@ from twinshard.cli.train.model import Design
 from twinshard.cli.train.records import find_sources
 from twinshard.cli.train.tokens import PLAIN_CHAT_TEMPLATE
 from twinshard.errors import TwinshardError
+from twinshard.transport.groups import channel_of
 
 Result = TypeVar("Result")
 _MAX_HELD_OUT_ROWS = 512
-
-
-@functools.cache
-def _patient_group() -> Any:
-    """Tokenising a large corpus outlasts NCCL's timeout."""
-    return dist.new_group(backend="gloo", timeout=datetime.timedelta(days=7))
+_PATIENCE = datetime.timedelta(days=7)  # tokenising a large corpus outlasts the process group's timeout
 
 
 def on_first_rank(function: Callable[..., Result], *args: Any) -> Result:
     """Run `function` on rank 0. Every rank gets its result, or its error."""
-    group = _patient_group()
-    outcome: list[Any] = [None]
+    channel = channel_of(dist.group.WORLD)
+    outcome: Any = None
     if dist.get_rank() == 0:
         try:
-            outcome[0] = function(*args)
+            outcome = function(*args)
         except (TwinshardError, OSError) as error:
-            outcome[0] = TwinshardError(str(error))
-    dist.broadcast_object_list(outcome, 0, group)
-    if isinstance(outcome[0], TwinshardError):
-        raise outcome[0]
-    return outcome[0]
+            outcome = TwinshardError(str(error))
+    if channel is not None:
+        outcome = channel.broadcast(outcome, timeout=_PATIENCE)
+    if isinstance(outcome, TwinshardError):
+        raise outcome
+    return outcome
 
 
 @dataclass
