@@ -12,7 +12,7 @@ from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata
 from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, WriteItem, WriteItemType
 
 from twinshard.checkpoint import writer
-from twinshard.transport import channel, rendezvous, watchdog
+from twinshard.comm import channel, rendezvous, watchdog
 
 HEADER = ["ranks", "sockets", "requests at start", "on rank 0", "requests when idle", "calls to index a matrix"]
 TIMEOUT = timedelta(minutes=1)

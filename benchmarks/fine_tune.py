@@ -22,7 +22,7 @@ from twinshard.api import start_ranks
 from twinshard.cli.train import loop
 from twinshard.cli.train.config import parse
 from twinshard.cli.train.corpus import Corpus, Order
-from twinshard.transport import links, transport
+from twinshard.comm import links, transport
 
 NUM_STEPS, BATCH_SIZE, TOLERANCE = 6, 8, 1e-3
 OPTIONS = f"--steps {NUM_STEPS} --batch-size {BATCH_SIZE} --seq-len 32 --dtype float32 --warmup 0 --decay constant"

@@ -49,7 +49,10 @@ def cases():
     yield "... and transfers that never slow compute", *planned(workload_of(replace(quick, interference=0), **FP8))
     alone = workload_of()
     times = dict.fromkeys(("gather_seconds", "keep_copy_seconds", "regather_seconds", "reduce_seconds"), 0.0)
-    yield "... and no transfers at all", *planned(replace(alone, units=tuple(replace(u, **times) for u in alone.units)))
+    yield (
+        "... and no transfers at all",
+        *planned(replace(alone, groups=tuple(replace(u, **times) for u in alone.groups))),
+    )
 
 
 def main():

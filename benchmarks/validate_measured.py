@@ -29,9 +29,9 @@ from twinshard.cli.plan.dry_run import Batch, profile
 from twinshard.cli.plan.estimate import estimate
 from twinshard.cli.plan.hardware import Hardware
 from twinshard.cli.plan.traffic import Sharding
+from twinshard.comm import groups
 from twinshard.plan.shapes import llama
 from twinshard.plan.simulator import simulate
-from twinshard.transport import groups
 
 CPU = torch.device("cpu")
 LINKS_GBPS = (1, 3, 8)  # shared by both directions

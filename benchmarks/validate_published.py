@@ -50,18 +50,18 @@ def as_published(row, hardware, reduce_dtype=torch.float32):
     def widen(size_bytes):  # it copies the gradients to an fp32 buffer on the communication stream
         return hardware.seconds(Effort(moved_bytes=3 * size_bytes)) * (reduce_dtype == torch.float32)
 
-    units = tuple(
+    groups = tuple(
         replace(
-            unit,
-            num_parts=1,
-            gather_seconds=ring(unit.weight_bytes),
-            reduce_seconds=widen(unit.weight_bytes) + ring(unit.weight_bytes // 2 * reduce_dtype.itemsize),
+            group,
+            num_buckets=1,
+            gather_seconds=ring(group.weight_bytes),
+            reduce_seconds=widen(group.weight_bytes) + ring(group.weight_bytes // 2 * reduce_dtype.itemsize),
         )
-        for unit in workload.units
+        for group in workload.groups
     )
     recomputed = int(row["recomputed_layers"])
     choices = [BlockPlan("all" if number < recomputed else "nothing") for number in range(len(workload.blocks))]
-    return replace(workload, units=units), Plan(tuple(choices))
+    return replace(workload, groups=groups), Plan(tuple(choices))
 
 
 def errors(rows, constants, reduce_dtype=torch.float32):

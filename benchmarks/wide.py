@@ -25,7 +25,7 @@ from twinshard.cli.bench.contenders import BY_NAME, Contender, Settings
 from twinshard.cli.bench.gauges import release_memory, timed
 from twinshard.cli.bench.results import aligned
 from twinshard.cli.launch import launch
-from twinshard.engine.blocks import find_blocks
+from twinshard.engine.params.blocks import find_blocks
 from twinshard.plan.shapes import llama
 
 PEER = "fsdp2-tuned"

@@ -13,8 +13,8 @@ from unittest import mock
 
 import torch
 
-from twinshard.engine import buffers, executor
-from twinshard.transport import comparison, streams
+from twinshard.comm import comparison, streams
+from twinshard.engine.runtime import buffers, executor
 
 NAN_BYTE = 0xFF  # repeated, it is a NaN in every floating-point format
 
@@ -90,22 +90,22 @@ def late_comparisons():
 
 @contextmanager
 def adversarial_streams(seed=0):
-    take = buffers.Buffer.take
+    take = buffers.BufferPool.take
 
     def new_stream(device, check):
         return AdversarialCuda(device, seed) if device.type == "cuda" else AdversarialThread(check, seed)
 
-    def poisoned_take(self, form):
-        lease = take(self, form)
-        if form.part is None and lease.memory.is_cuda:
-            self._transport.stream.submit(as_job(lease.memory.fill_, NAN_BYTE))
+    def poisoned_take(self, resource, bucket, *args):
+        view = take(self, resource, bucket, *args)
+        if not bucket.is_gradient and view.memory.is_cuda:
+            self._transport.stream.submit(as_job(view.memory.fill_, NAN_BYTE))
         else:
-            lease.memory.data.fill_(NAN_BYTE)
-        return lease
+            view.memory.data.fill_(NAN_BYTE)
+        return view
 
     with (
         mock.patch.object(streams, "new_stream", new_stream),
-        mock.patch.object(buffers.Buffer, "take", poisoned_take),
+        mock.patch.object(buffers.BufferPool, "take", poisoned_take),
         late_comparisons(),
     ):
         yield

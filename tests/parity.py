@@ -13,10 +13,10 @@ import twinshard
 from tests.adversary import adversarial_streams
 from tests.optimizers import local, optimizer_pair
 from tests.pool import DEVICE
-from twinshard.engine import linear
-from twinshard.engine.entries import root_entry
+from twinshard.comm import links, transport
+from twinshard.engine.runtime import linear
+from twinshard.engine.runtime.hooks import state_of
 from twinshard.plan import routes
-from twinshard.transport import links, transport
 
 VOCABULARY, WIDTH, DEPTH = 29, 10, 5
 
@@ -97,7 +97,7 @@ def sharded(case=None, **options):
 
 
 def engine_of(model):
-    return root_entry(model).engine
+    return state_of(model).engine
 
 
 def no_sync(model, active=True):

@@ -46,6 +46,7 @@ from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from functools import cache
 from itertools import product
+from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -68,6 +69,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 foreach_add_ = torch._foreach_add_
 foreach_div_ = torch._foreach_div_
 has_storage = torch._C._has_storage
+version_of: Callable[[torch.Tensor], int] = attrgetter("_version")
 
 
 def foreach_copy_(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
@@ -142,6 +144,15 @@ def unshared_gradient_references(device: torch.device) -> frozenset[tuple[int, .
 
 # DTensors
 
+# Unlike `to_local()`, this is the very tensor that the DTensor holds, with no autograd node.
+local_tensor: Callable[[torch.Tensor], torch.Tensor] = attrgetter("_local_tensor")
+spec_of: Callable[[torch.Tensor], DTensorSpec] = attrgetter("_spec")
+
+
+def local_part(tensor: torch.Tensor) -> torch.Tensor:
+    """The elements of any tensor that are on this rank, without a copy and outside autograd."""
+    return (local_tensor(tensor) if isinstance(tensor, DTensor) else tensor).detach()
+
 
 def make_spec(mesh: DeviceMesh, placements: Sequence[Placement], shape: torch.Size, dtype: torch.dtype) -> DTensorSpec:
     stride = torch.empty(shape, device="meta").stride()
@@ -207,6 +218,27 @@ def run_when_ready(node: Any) -> None:
 
 # Modules, the compiler and the profiler
 
+# A module's own tables. Writing to them skips `__setattr__`, which takes only an `nn.Parameter` for a parameter.
+parameter_table: Callable[[torch.nn.Module], dict[str, Any]] = attrgetter("_parameters")
+buffer_table: Callable[[torch.nn.Module], dict[str, Any]] = attrgetter("_buffers")
+child_table: Callable[[torch.nn.Module], dict[str, Any]] = attrgetter("_modules")
+non_persistent_buffers: Callable[[torch.nn.Module], set[str]] = attrgetter("_non_persistent_buffers_set")
+
+# `Module.__call__` runs this attribute, which runs the hooks and `forward`.
+CALL_ATTRIBUTE = "_call_impl"
+# Transformers reads the first to keep `generate` in step over the ranks, and dynamo then wants the second.
+FSDP_MANAGED_FLAGS = ("_is_fsdp_managed_module", "_fsdp_use_orig_params")
+
+
+def take_compiled_call(module: torch.nn.Module) -> Callable[..., Any] | None:
+    """Remove and return what `module.compile()` has made."""
+    return vars(module).pop("_compiled_call_impl", None)
+
+
+def compiled_inner(module: torch.nn.Module) -> torch.nn.Module | None:
+    """The module that `torch.compile` has wrapped in this one, if it has."""
+    return child_table(module).get("_orig_mod")
+
 
 def has_hooks(module: torch.nn.Module) -> bool:
     own = module._forward_pre_hooks or module._forward_hooks or module._backward_hooks or module._backward_pre_hooks
@@ -223,6 +255,12 @@ def uncompiled(*, callees: bool) -> Callable[[_Function], _Function]:
         return function
 
     return mark
+
+
+@uncompiled(callees=False)
+def stock_call(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """Call a module as its class would, whatever the instance has as its `CALL_ATTRIBUTE`."""
+    return type(module)._call_impl(module, *args, **kwargs)
 
 
 current_compiler = eval_frame.get_eval_frame_callback

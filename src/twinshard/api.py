@@ -3,25 +3,26 @@
 import os
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import TypeVar
 
 import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from twinshard.engine import initialize as meta
-from twinshard.engine import shards
-from twinshard.engine.assembly import Mark
-from twinshard.engine.blocks import Blocks, find_blocks
-from twinshard.engine.entries import Entry, root_entry
-from twinshard.engine.whole import whole_weights
+from twinshard.comm.groups import default_mesh, start_ranks
+from twinshard.engine.params import initialize as meta
+from twinshard.engine.params import shards
+from twinshard.engine.params.blocks import Blocks, find_blocks
+from twinshard.engine.runtime.build import ShardConfig
+from twinshard.engine.runtime.hooks import ModuleHook, state_of
 from twinshard.errors import TwinshardError
-from twinshard.module import make_root, mark, refuse_stock_fsdp
+from twinshard.module import configure, make_root, refuse_stock_fsdp
 from twinshard.options import BlockChoice, Options
 from twinshard.plan.choices import Plan
 from twinshard.plan.routes import RouteName
 from twinshard.plan.sizes import Budget
-from twinshard.transport.groups import default_mesh, start_ranks
+from twinshard.tuning.budget import BudgetTuner
 
 __all__ = ["gathered", "shard", "start_ranks"]
 
@@ -72,8 +73,8 @@ def shard(
     if not isinstance(model, nn.Module):
         raise TwinshardError(f"shard takes an nn.Module, not a {type(model).__name__}. Pass the model.")
     refuse_stock_fsdp(model)
-    entries = [entry for module in model.modules() if (entry := Entry.of(module))]
-    earlier = next((entry.root.mark.options for entry in entries if entry.root.mark), None)
+    hooks = [hook for module in model.modules() if (hook := ModuleHook.of(module))]
+    earlier = next((config.options for hook in hooks if (config := hook.model.root.config)), None)
     options = Options(
         mesh=mesh if mesh is not None else earlier.mesh if earlier else default_mesh(),
         param_dtype=param_dtype,
@@ -88,24 +89,24 @@ def shard(
         offload=offload,
         register_buffers=register_buffers,
     ).completed_by(earlier)
-    for entry in entries:
-        if entry.root.override is not None:
+    for state in dict.fromkeys(hook.model for hook in hooks):
+        if state.full_params is not None:
             raise TwinshardError("shard cannot run inside gathered(), which shards new parameters itself when it ends.")
-        if entry.site is not None:
-            entry.site.engine.reshard()
-    found = [entry.module for entry in entries if entry.mark and entry.mark.is_block and entry.module is not model]
+        state.reshard()
+    found = [hook.module for hook in hooks if hook.config and hook.config.is_block and hook.module is not model]
     found = found if found and blocks is None else find_blocks(model, blocks)
     shards.check_agreement(options.describe() + _describe(model), options.mesh)
     options.plan_for(len(found))
     _shard_new_parameters(model, found, options, initialize=initialize)
 
-    for entry in entries:
-        entry.mark = None
+    for hook in hooks:
+        hook.config = None
     for block in found:
-        mark(block, Mark(options, is_block=True))
-    root = mark(model, Mark(options, is_block=False))
+        configure(block, ShardConfig(options, is_block=True))
+    tuner = None if options.memory_budget is None else partial(BudgetTuner, budget=options.memory_budget)
+    root = configure(model, ShardConfig(options, is_block=False, make_observer=tuner))
     make_root(root)
-    root.ready_site()
+    root.ready_info()
     return model
 
 
@@ -116,15 +117,17 @@ def gathered(model: nn.Module) -> Iterator[None]:
     All ranks enter and leave together, and need not stay in step inside. On leaving, the first rank's edits
     are written to the shards, and parameters that were added or replaced are sharded.
     """
-    root = root_entry(model)
-    outermost = root.override is None
-    with whole_weights(root):
+    state = state_of(model)
+    if state.full_params is not None:
         yield
-    engine = root.engine
-    if outermost and engine is not None and engine.structure.is_outdated():
-        shards.check_agreement(_describe(root.module), engine.options.mesh)
-        ignored = {parameter for each in root.marks().values() for parameter in each.ignored}
-        _shard_new_parameters(root.module, engine.structure.blocks, engine.options, ignored=ignored)
+        return
+    with state.gathered():
+        yield
+    module, engine = state.root.module, state.engine
+    if engine is not None and engine.structure.is_outdated():
+        shards.check_agreement(_describe(module), engine.options.mesh)
+        ignored = {parameter for config in state.configs().values() for parameter in config.ignored}
+        _shard_new_parameters(module, engine.structure.blocks, engine.options, ignored=ignored)
 
 
 def _describe(model: nn.Module) -> list[str]:

@@ -8,13 +8,13 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
 from torch.distributed.tensor import Shard
 
-from twinshard.engine import shards
-from twinshard.engine.assembly import Mark
-from twinshard.engine.entries import Entry
+from twinshard.comm.groups import default_mesh
+from twinshard.engine.params import shards
+from twinshard.engine.runtime.build import ShardConfig
+from twinshard.engine.runtime.hooks import ModuleHook
 from twinshard.errors import TwinshardError
-from twinshard.module import make_root, mark, refuse_stock_fsdp
+from twinshard.module import configure, make_root, refuse_stock_fsdp
 from twinshard.options import Options
-from twinshard.transport.groups import default_mesh
 
 
 def fully_shard(
@@ -50,8 +50,10 @@ def fully_shard(
         if isinstance(each, nn.ModuleList | nn.ModuleDict) and type(each).forward is nn.Module.forward:
             raise TwinshardError(f"A {type(each).__name__} is never called. Pass its modules to fully_shard instead.")
         refuse_stock_fsdp(each)
-        marked = [inner for inner in each.modules() if (entry := Entry.of(inner)) and entry.mark and inner is not each]
-        skipped = ignored.union(*(inner.parameters() for inner in marked))
+        sharded = [
+            inner for inner in each.modules() if (hook := ModuleHook.of(inner)) and hook.config and inner is not each
+        ]
+        skipped = ignored.union(*(inner.parameters() for inner in sharded))
         bindings = shards.bindings_of(each)
         for name, parameter in each.named_parameters():
             if parameter in skipped or shards.is_sharded(parameter, options.mesh):
@@ -70,5 +72,5 @@ def fully_shard(
         )
     for each in modules:
         shards.place_buffers(each, options.mesh, from_first=False)
-        make_root(mark(each, Mark(options, is_block=None, ignored=ignored)))
+        make_root(configure(each, ShardConfig(options, is_block=None, ignored=ignored)))
     return module

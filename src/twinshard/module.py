@@ -13,29 +13,28 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule, UnshardHandle
 from torch.distributed.tensor import DTensor
 
-from twinshard.engine import shards
-from twinshard.engine.assembly import Mark, follow_marks
-from twinshard.engine.calls import Call
-from twinshard.engine.entries import Entry, root_entry
+from twinshard._torch import FSDP_MANAGED_FLAGS, stock_call
+from twinshard.engine.params import shards
+from twinshard.engine.runtime import forward
+from twinshard.engine.runtime.build import ShardConfig, fsdp2_plan
+from twinshard.engine.runtime.hooks import ModuleHook, state_of
 from twinshard.errors import TwinshardError
 
 
-def mark(module: nn.Module, marking: Mark) -> Entry:
-    entry = Entry.install(module)
-    entry.mark = marking
+def configure(module: nn.Module, config: ShardConfig) -> ModuleHook:
+    """Record how a module is sharded, and make it an `FSDPModule`, which is what other libraries look for."""
+    hook = ModuleHook.install(module)
+    hook.config = config
     if not isinstance(module, ShardedModule):
         module.__class__ = _sharded_class(cast(Any, type(module)))
-    return entry
+    return hook
 
 
-def make_root(entry: Entry) -> None:
-    entry.become_root()
-    for module in entry.module.modules():
-        # Transformers reads the first flag to keep `generate` in step over ranks, and dynamo then wants the second.
-        if hasattr(type(module), "generate") or (
-            module is entry.module and entry.mark and entry.mark.is_block is False
-        ):
-            vars(module).update(_is_fsdp_managed_module=True, _fsdp_use_orig_params=True)
+def make_root(hook: ModuleHook) -> None:
+    hook.become_root()
+    for module in hook.module.modules():
+        if hasattr(type(module), "generate") or (module is hook.module and hook.config and not hook.config.is_drop_in):
+            vars(module).update(dict.fromkeys(FSDP_MANAGED_FLAGS, True))
 
 
 def refuse_stock_fsdp(model: nn.Module) -> None:
@@ -86,33 +85,33 @@ class ShardedModule(FSDPModule):
         raise TwinshardError("A sharded module cannot be pickled. Use twinshard.save or twinshard.save_pretrained.")
 
     @property
-    def _entry(self) -> Entry:
-        return Entry.install(cast(nn.Module, self))
+    def _hook(self) -> ModuleHook:
+        return ModuleHook.install(cast(nn.Module, self))
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
         """Say that more micro-batches follow. The plan decides whether that saves any traffic."""
-        switches = self._entry.root.switches
-        before, switches.syncing = switches.syncing, False
+        sync = self._hook.model.grad_sync
+        before, sync.reduce_scatter = sync.reduce_scatter, False
         try:
             yield
         finally:
-            switches.syncing = before
+            sync.reduce_scatter = before
 
     def compile(self, *args: Any, **kwargs: Any) -> None:
-        """Compile what is inside the entry, so that `fullgraph=True` works."""
-        self._entry.compiled = torch.compile(partial(nn.Module._call_impl, cast(nn.Module, self)), *args, **kwargs)
+        """Compile what is inside our hook, so that `fullgraph=True` works."""
+        self._hook.compiled = torch.compile(partial(stock_call, cast(nn.Module, self)), *args, **kwargs)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         self.reshard()
-        if (engine := self._entry.engine) is not None and engine.is_idle and engine.checks.has_failed(wait=True):
-            raise TwinshardError(engine.checks.take_failure(lambda own: [own]))  # A GPU had not told us yet.
+        if (engine := self._hook.model.engine) is not None and engine.is_idle:
+            engine.checker.confirm_alone()  # A GPU may not have told us yet that the last step lost a write.
         return super().state_dict(*args, **kwargs)  # type: ignore[misc]
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
         """Takes shards, or whole tensors that every rank has."""
         self.reshard()
-        root, state_dict = self._entry.root.mark, copy.copy(state_dict)
+        root, state_dict = self._hook.model.root.config, copy.copy(state_dict)
         for name, parameter in cast(nn.Module, self).named_parameters(remove_duplicate=False):
             value = state_dict.get(name)
             whole = (
@@ -128,54 +127,53 @@ class ShardedModule(FSDPModule):
 
     def unshard(self, async_op: bool = False) -> UnshardHandle | None:
         """Have this module's weights whole until `reshard` or the next forward."""
-        if self._entry.root.override is None:
-            site = self._entry.ready_site(keep_unsharded=True)
-            site.engine.unshard(site.units)
+        if self._hook.model.full_params is None:
+            forward.pin(self._hook.ready_info(keep_pinned=True))
         return UnshardHandle() if async_op else None
 
     def reshard(self) -> None:
-        if (entry := Entry.of(cast(nn.Module, self))) and entry.site is not None:
-            entry.reshard()
+        if (hook := ModuleHook.of(cast(nn.Module, self))) and hook.info is not None:
+            hook.model.reshard()
 
     def reset_iter_state(self) -> None:
         self.reshard()
 
     def set_requires_gradient_sync(self, requires_gradient_sync: bool, *, recurse: bool = True) -> None:
-        switches = self._entry.root.switches
-        switches.syncing = switches.averaging = requires_gradient_sync
+        sync = self._hook.model.grad_sync
+        sync.reduce_scatter = sync.all_reduce = requires_gradient_sync
 
     def set_requires_all_reduce(self, requires_all_reduce: bool, *, recurse: bool = True) -> None:
-        self._entry.root.switches.averaging = requires_all_reduce
+        self._hook.model.grad_sync.all_reduce = requires_all_reduce
 
     def set_reduce_scatter_unused_params(self, reduce_scatter_unused_params: bool, *, recurse: bool = True) -> None:
-        self._entry.root.switches.zero_unused = reduce_scatter_unused_params
+        self._hook.model.grad_sync.zero_unused = reduce_scatter_unused_params
 
     def set_gradient_divide_factor(self, factor: float) -> None:
         """FSDP2 takes a factor for each module. Here all must have the same by the time of backward."""
-        root = self._entry.root
-        marks = root.marks()
-        if self._entry.mark is not None:
-            self._entry.mark.divide_factor = factor
-        by_module = root.mark is not None and root.mark.is_block is None
-        factors = {each.divide_factor for each in marks.values()} if by_module else {factor}
-        root.switches.divide_factors = frozenset(factors)
+        state = self._hook.model
+        configs = state.configs()
+        if self._hook.config is not None:
+            self._hook.config.divide_factor = factor
+        by_module = configs[state.root.module].is_drop_in
+        factors = {config.divide_factor for config in configs.values()} if by_module else {factor}
+        state.grad_sync.divide_factors = frozenset(factors)
 
     set_reduce_scatter_divide_factor = set_gradient_divide_factor
 
     def set_reshard_after_forward(self, reshard_after_forward: bool, recurse: bool = True) -> None:
-        root = self._entry.root
-        if root.mark is not None and root.mark.is_block is not None:
-            return  # the plan given to `shard` stays in force
-        for entry in self._entry.below() if recurse else [self._entry]:
-            if entry.mark is not None:
-                entry.mark.options = replace(entry.mark.options, reshard_after_forward=reshard_after_forward)
-        if root.engine is not None:
-            follow_marks(root.engine, root.marks())
+        state = self._hook.model
+        if state.root.config is not None and not state.root.config.is_drop_in:
+            return  # The plan given to `shard` stays in force.
+        for hook in self._hook.below() if recurse else [self._hook]:
+            if hook.config is not None:
+                hook.config.options = replace(hook.config.options, reshard_after_forward=reshard_after_forward)
+        if state.engine is not None:
+            state.engine.next_plan = fsdp2_plan(state.engine, state.configs())
 
     def set_allocate_memory_from_process_group_for_comm(self, enable: bool) -> None:
-        root = self._entry.root
-        if root.mark is not None and root.mark.options.register_buffers != enable:
-            root.mark.options = replace(root.mark.options, register_buffers=enable)
+        root = self._hook.model.root
+        if root.config is not None and root.config.options.register_buffers != enable:
+            root.config.options = replace(root.config.options, register_buffers=enable)
             root.become_root()
 
     set_is_last_backward = set_reshard_after_backward = set_unshard_in_backward = set_post_optim_event = _hint
@@ -194,30 +192,30 @@ class _ForwardMethods:
     """What torch's `register_fsdp_forward_method` calls before and after a method."""
 
     def __init__(self) -> None:
-        self._calls: list[tuple[Entry, Call, bool]] = []  # The flag says whether the call is the outermost.
+        self._calls: list[tuple[ModuleHook, forward.UnshardedScope, bool]] = []  # The flag marks the outermost call.
 
     def _pre_forward(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        root = root_entry(module)
-        if root.override is not None:
+        state = state_of(module)
+        if state.full_params is not None:
             return args, kwargs
-        entry = Entry.install(module)
-        if is_outermost := not root.guard.is_inside():
+        hook = ModuleHook.install(module)
+        if is_outermost := not state.guard.is_inside():
             self._calls.clear()
-            entry.begin_pass()
-            root.guard.method_frame = sys._getframe(1)
-        site = entry.ready_site()
-        site.engine.begin_call((args, kwargs), site.expected_units)
-        self._calls.append((entry, Call(site, None), is_outermost))
-        return entry.cast_inputs((args, kwargs))
+            state.begin_pass()
+            state.guard.method_frame = sys._getframe(1)
+        info = hook.ready_info()
+        forward.begin_call(info, (args, kwargs))
+        self._calls.append((hook, forward.UnshardedScope(info, None), is_outermost))
+        return hook.cast_inputs((args, kwargs))
 
     def _post_forward(self, module: object, args: Any, output: Any) -> Any:
         if not self._calls:
             return output
-        entry, call, is_outermost = self._calls.pop()
+        hook, scope, is_outermost = self._calls.pop()
         try:
-            call.close(output, failed=False)
+            scope.close(output, failed=False)
         finally:
-            call.site.engine.end_call(failed=False)
+            forward.end_call(scope.info.engine, failed=False)
         if is_outermost:
-            entry.root.guard.forward_thread = entry.root.guard.method_frame = None
-        return entry.cast_output(output)
+            hook.model.guard.forward_thread = hook.model.guard.method_frame = None
+        return hook.cast_output(output)

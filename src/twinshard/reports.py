@@ -4,10 +4,11 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from twinshard.engine.entries import root_entry
-from twinshard.engine.memory import memory_by_kind
+from twinshard.engine.runtime.hooks import state_of
 from twinshard.plan.choices import Plan
 from twinshard.plan.sizes import format_bytes
+from twinshard.tuning.budget import BudgetTuner
+from twinshard.tuning.memory import memory_by_kind
 
 
 @dataclass(frozen=True)
@@ -43,10 +44,10 @@ class Report:
 
 def report(model: nn.Module) -> Report:
     """Describe a sharded model on this rank. It sends nothing, so one rank may call it alone."""
-    root = root_entry(model)
-    engine = root.engine or root.ready_site().engine
-    transport, budgeter = engine.transport, engine.budgeter
-    prediction = budgeter.prediction if budgeter else None
+    state = state_of(model)
+    engine = state.engine or state.root.ready_info().engine
+    transport, tuner = engine.transport, engine.observer if isinstance(engine.observer, BudgetTuner) else None
+    prediction = tuner.prediction if tuner else None
     return Report(
         num_ranks=engine.options.mesh.size(),
         route=transport.route.name,
@@ -55,8 +56,8 @@ def report(model: nn.Module) -> Report:
         wire_bytes=transport.wire_bytes,
         inter_host_bytes=transport.inter_host_bytes,
         wait_seconds=transport.stream.wait_seconds,
-        num_escapes=sum(buffer.num_abandoned for buffer in engine.executor.buffers.values()),
-        budget_bytes=budgeter.budget_bytes if budgeter else None,
+        num_escapes=engine.pool.num_escapes,
+        budget_bytes=tuner.budget_bytes if tuner else None,
         predicted_peak_bytes=prediction.peak_bytes if prediction else None,
         predicted_seconds=prediction.seconds if prediction else None,
     )

@@ -18,12 +18,12 @@ from twinshard.cli.plan.dry_run import Batch, profile
 from twinshard.cli.plan.estimate import estimate
 from twinshard.cli.plan.hardware import GPUS
 from twinshard.cli.plan.traffic import Sharding
-from twinshard.engine.entries import root_entry
+from twinshard.comm.links import Link
+from twinshard.engine.runtime.hooks import state_of
 from twinshard.plan.choices import Plan
 from twinshard.plan.memory import static_bytes
 from twinshard.plan.planner import choose_plan
 from twinshard.plan.simulator import simulate
-from twinshard.transport.links import Link
 
 TINY = {
     "model_type": "llama",
@@ -60,7 +60,7 @@ def _plan(capsys, *argv):
 
 def _train(tied, options):
     model = AutoModelForCausalLM.from_config(_shape(tie_word_embeddings=tied))
-    with mock.patch("twinshard.transport.transport.link_type", return_value=Link):  # the link that GPUs use
+    with mock.patch("twinshard.comm.transport.link_type", return_value=Link):  # the link that GPUs use
         twinshard.shard(model, memory_budget="2GiB", **options)
     optimizer = torch.optim.AdamW(model.parameters())
     tokens = torch.ones(2, 19, dtype=torch.long, device=DEVICE)
@@ -68,7 +68,7 @@ def _train(tied, options):
         optimizer.zero_grad()
         model(input_ids=tokens, labels=tokens, use_cache=False).loss.backward()
         optimizer.step()
-    return root_entry(model).engine.budgeter.workload, twinshard.report(model)
+    return state_of(model).engine.observer.workload, twinshard.report(model)
 
 
 @pytest.mark.skipif(DEVICE != "cpu", reason="a GPU's kernels save slightly different tensors")
@@ -92,8 +92,8 @@ def test_sizes_are_those_of_a_real_run(num_ranks, tied, options):
 
     assert estimated.ranks_per_host == measured.ranks_per_host
     assert estimated.head_activation_bytes == pytest.approx(measured.head_activation_bytes, rel=0.01)
-    for ours, theirs in zip(estimated.units, measured.units, strict=True):
-        for name in ("name", "kind", "num_parts", "weight_bytes", "gradient_bytes", "gradient_shard_bytes"):
+    for ours, theirs in zip(estimated.groups, measured.groups, strict=True):
+        for name in ("name", "kind", "num_buckets", "weight_bytes", "gradient_bytes", "gradient_shard_bytes"):
             assert getattr(ours, name) == getattr(theirs, name), name
         for name in ("input_bytes", "cheap_bytes", "activation_bytes"):
             assert getattr(ours, name) == pytest.approx(getattr(theirs, name), rel=0.01), name

@@ -274,3 +274,11 @@ class activations_offloaded(Case):
     def body(self, net, x, step):
         with torch.autograd.graph.save_on_cpu():
             return super().body(net, x, step)
+
+
+class weights_moved_as_cudnn_flattens_them(Case):
+    class block(Block):
+        def forward(self, x):
+            with torch.no_grad():
+                self.up.weight.set_(self.up.weight.clone())
+            return super().forward(x)

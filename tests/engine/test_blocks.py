@@ -4,7 +4,7 @@ import pytest
 from torch import nn
 
 from tests.parity import Block, Case
-from twinshard.engine.blocks import find_blocks
+from twinshard.engine.params.blocks import find_blocks
 
 
 def holder(**children):

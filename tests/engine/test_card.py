@@ -10,8 +10,8 @@ import twinshard
 from tests.engine.test_budget import Job, num_kept
 from tests.parity import engine_of, sharded
 from tests.pool import DEVICE, run
-from twinshard.engine import card
 from twinshard.plan.sizes import OVERHEAD
+from twinshard.tuning import card
 
 GIB, MIB = 2**30, 2**20
 EXPECTED = 768 * MIB + 2 * 448 * MIB  # the context, one ring and one peer
@@ -65,7 +65,7 @@ def _check_plans():
         with pretend():
             job = Job(memory_budget=budget)
         with pretend(**figures):  # which changed after the model was sharded
-            return job.steps(3), engine_of(job.model).budgeter.workload
+            return job.steps(3), engine_of(job.model).observer.workload
 
     roomy, workload = report_with(2 * GIB)
     assert workload.fixed_bytes[OVERHEAD] == GIB < roomy.predicted_peak_bytes

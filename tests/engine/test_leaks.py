@@ -58,7 +58,7 @@ def _check_deletion():
         model(tokens()).backward()
         optimizer.step()
         optimizer.zero_grad()
-    tensors = [buffer.memory for buffer in engine_of(model).executor.buffers.values()]
+    tensors = [buffer.memory for buffer in engine_of(model).pool.buffers.values()]
     storages = [weakref.ref(tensor.untyped_storage()) for tensor in (*tensors, model.head.weight._local_tensor)]
     assert ours() and twinshard.report(model).memory_bytes["resident weights"]
     del model, optimizer, tensors

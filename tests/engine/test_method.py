@@ -28,22 +28,22 @@ from tests.parity import (
     whole,
 )
 from tests.pool import DEVICE, run
-from twinshard.engine import gradients
+from twinshard.comm.messages import Message
+from twinshard.comm.transport import Transport
+from twinshard.engine.runtime import reduction
 from twinshard.plan import operations, schedule
-from twinshard.transport.messages import Message
-from twinshard.transport.transport import Transport
 
 on_cpu = pytest.mark.skipif(DEVICE != "cpu", reason="about the communication thread")
 
 
 def step(model):
-    """Return the names of the units that a training step transfers, by kind of transfer."""
+    """Return the names of the groups that a training step transfers, by kind of transfer."""
     with recorded_operations() as issued:
         model(tokens()).backward()
     torch.optim.SGD(model.parameters(), lr=0.1).step()
     model.zero_grad()
-    units = engine_of(model).units
-    return {kind: [units[op.unit].name for op in issued if op.kind == kind] for kind in ("gather", "reduce")}
+    groups = engine_of(model).groups
+    return {kind: [groups[op.group].name for op in issued if op.kind == kind] for kind in ("gather", "reduce")}
 
 
 def _two_buffers(large):
@@ -98,7 +98,7 @@ def _overlap():
         unpack(message)
         ended.release()
 
-    def wait_for_the_next_block(*_):  # inside block 0: the three outer units, block 0 and block 1
+    def wait_for_the_next_block(*_):  # inside block 0: the three outer groups, block 0 and block 1
         assert all(ended.acquire(timeout=10) for _ in range(5))
 
     with mock.patch.object(Message, "unpack", noting), model.blocks[0].register_forward_hook(wait_for_the_next_block):
@@ -141,10 +141,10 @@ def _norms_once(reentrant):
             return x
 
     model = sharded(Checkpointed() if reentrant else Case())
-    norms = engine_of(model).units[0]
-    assert {member.name for member in norms.members} == {name for name, _ in model.named_parameters() if "norm" in name}
+    norms = engine_of(model).groups[0]
+    assert {member.name for member in norms.params} == {name for name, _ in model.named_parameters() if "norm" in name}
     assert all(slot.packed for slot in norms.weights.layout.slots)
-    with mock.patch.object(gradients, "foreach_div_", wraps=gradients.foreach_div_) as divide:
+    with mock.patch.object(reduction, "foreach_div_", wraps=reduction.foreach_div_) as divide:
         transfers = step(model)
     assert transfers["gather"].count("norms") == transfers["reduce"].count("norms") == divide.call_count == 1
     assert transfers["reduce"][-1] == "norms"
@@ -157,7 +157,7 @@ def test_norms_travel_in_one_message_each_way(reentrant):
 
 def _divide_last():
     model, undivided = sharded(), []
-    with mock.patch.object(gradients, "foreach_div_", lambda sums, _: undivided.extend(sums)):
+    with mock.patch.object(reduction, "foreach_div_", lambda sums, _: undivided.extend(sums)):
         model(tokens()).backward()
     sums = [whole(parameter.grad) for parameter in model.parameters()]
     assert sum(flat.numel() for flat in undivided) < 0.5 * sum(map(torch.numel, sums))

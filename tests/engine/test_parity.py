@@ -8,7 +8,7 @@ import pytest
 from tests.engine import loops, structures
 from tests.parity import Case, assert_parity, drop_in, over
 from tests.pool import run
-from twinshard.engine.blocks import find_blocks
+from twinshard.engine.params.blocks import find_blocks
 from twinshard.plan.choices import BlockPlan, Plan
 
 CASES = {

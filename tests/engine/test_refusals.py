@@ -94,7 +94,11 @@ def weight_written_during_forward():
         self.up.weight.data[-1] = 7
         return x
 
-    for forward in (in_place, through_data):
+    def pointed_elsewhere(self, x):
+        self.up.weight.data = self.up.weight.data.clamp(-0.1, 0.1)
+        return x
+
+    for forward in (in_place, through_data, pointed_elsewhere):
         with refused(r"blocks\.0\.up\.weight was changed during forward"):
             sharded(with_block(forward))(tokens())
 

@@ -20,7 +20,7 @@ from tests.engine import structures
 from tests.parity import DEPTH, Block, Case, Net, assert_parity, sharded, tokens, whole
 from tests.pool import DEVICE, run
 from twinshard import TwinshardError, _torch
-from twinshard.engine import buffers, uses
+from twinshard.engine.runtime import backward, buffers
 from twinshard.plan.choices import BlockPlan, Plan
 
 HOST_LOCAL = {"ranks_per_host": 2, "plan": Plan((BlockPlan(weights="host-local"),) * DEPTH)}
@@ -40,7 +40,7 @@ def scale_unseen(tensor, factor):
 def gathers(work):
     with recorded_operations() as issued:
         work()
-    return [operation.unit for operation in issued if operation.kind == "gather"]
+    return [operation.group for operation in issued if operation.kind == "gather"]
 
 
 @torch.no_grad()
@@ -195,7 +195,7 @@ def _check_without_reference_counts():
     with (
         mock.patch.object(buffers, "num_references", lambda storage: 1),
         mock.patch.object(buffers, "counts_references", lambda device: False),
-        mock.patch.object(uses, "unshared_gradient_references", lambda device: ()),
+        mock.patch.object(backward, "unshared_gradient_references", lambda device: ()),
     ):
         for name, case in vars(structures).items():
             if name.islower() and isinstance(case, type) and issubclass(case, Case):
@@ -324,7 +324,7 @@ def _check_second_thread(during):
     expected = [whole(parameter.grad) for parameter in model.parameters()]
     model.zero_grad()
     (other,) = made
-    with mock.patch("twinshard.engine.guard._LET_GO_SECONDS", 0):
+    with mock.patch("twinshard.engine.runtime.guard._LET_GO_SECONDS", 0):
         model(tokens()).backward()
     assert len(outcomes) == 5 and all(outcome.startswith("Another thread") for outcome in outcomes)
     assert all(torch.equal(whole(p.grad), grad) for p, grad in zip(model.parameters(), expected, strict=True))

@@ -14,8 +14,8 @@ from tests.gpu.common import ON_GPU, OPTIMIZERS
 from tests.optimizers import local, optimizer_pair, write_unseen
 from tests.parity import Block, Case, engine_of, sharded, tokens
 from tests.pool import DEVICE
+from twinshard.comm import streams
 from twinshard.plan.sizes import OVERHEAD
-from twinshard.transport import streams
 
 MIB = 2**20
 
@@ -116,7 +116,7 @@ def _peak_bytes(model, step):
     if ON_GPU:
         torch.cuda.reset_peak_memory_stats()
         step()
-        return torch.cuda.max_memory_allocated() + engine_of(model).budgeter.workload.fixed_bytes[OVERHEAD]
+        return torch.cuda.max_memory_allocated() + engine_of(model).observer.workload.fixed_bytes[OVERHEAD]
     held = sum(twinshard.report(model).memory_bytes.values())
     with torch.profiler.profile(profile_memory=True) as profile:
         step()

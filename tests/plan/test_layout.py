@@ -1,7 +1,7 @@
 import random
 from itertools import pairwise
 
-from twinshard.plan.layout import MAX_PARTS, lay_out, split_into_parts
+from twinshard.plan.layout import MAX_BUCKETS, lay_out, split_into_buckets
 from twinshard.plan.routes import choose_route, count_ranks_per_host
 
 
@@ -19,15 +19,15 @@ def test_slots_are_aligned_and_never_overlap():
             (slot.shard_offset_bytes < layout.pack_bytes) == slot.packed for slot in layout.slots if slot.chunk_bytes
         )
 
-        parts = split_into_parts(sizes, pack_below_bytes=100)
-        assert [index for part in parts for index in part] == list(range(len(sizes)))
-        assert len(parts) <= MAX_PARTS
+        buckets = split_into_buckets(sizes, pack_below_bytes=100)
+        assert [index for bucket in buckets for index in bucket] == list(range(len(sizes)))
+        assert len(buckets) <= MAX_BUCKETS
 
 
 def test_a_llama_block_is_reduced_in_four_parts_unless_it_is_packed():
     sizes = [9, 3, 3, 9, 24, 24, 24]
-    assert split_into_parts(sizes, pack_below_bytes=2) == [range(4), range(4, 5), range(5, 6), range(6, 7)]
-    assert split_into_parts(sizes, pack_below_bytes=float("inf")) == [range(7)]
+    assert split_into_buckets(sizes, pack_below_bytes=2) == [range(4), range(4, 5), range(5, 6), range(6, 7)]
+    assert split_into_buckets(sizes, pack_below_bytes=float("inf")) == [range(7)]
 
 
 def test_two_levels_need_equal_hosts_of_consecutive_ranks():

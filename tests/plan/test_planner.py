@@ -11,15 +11,15 @@ from twinshard.plan.memory import peak_by_kind
 from twinshard.plan.planner import choose_plan, leanest_plan
 from twinshard.plan.simulator import simulate
 from twinshard.plan.sizes import parse_budget
-from twinshard.plan.workload import UnitCost, Workload
+from twinshard.plan.workload import GroupCost, Workload
 
 MIB = 2**20
 
 
-def block(link=1.0, compute=1.0, activations=40, weights=20, num_parts=1):
-    return UnitCost(
-        num_parts=num_parts,
-        part_bytes=weights * MIB // num_parts,
+def block(link=1.0, compute=1.0, activations=40, weights=20, num_buckets=1):
+    return GroupCost(
+        num_buckets=num_buckets,
+        bucket_bytes=weights * MIB // num_buckets,
         weight_bytes=weights * MIB,
         gradient_bytes=weights * MIB,
         sum_bytes=weights * MIB,
@@ -38,8 +38,8 @@ def block(link=1.0, compute=1.0, activations=40, weights=20, num_parts=1):
 
 
 def workload(blocks, **changes):
-    root = UnitCost(kind="root", weight_bytes=MIB, gradient_bytes=MIB, gather_seconds=0.1, reduce_seconds=0.1)
-    return Workload(units=(root, *blocks), fixed_bytes={"shards": 100 * MIB}, **changes)
+    root = GroupCost(kind="root", weight_bytes=MIB, gradient_bytes=MIB, gather_seconds=0.1, reduce_seconds=0.1)
+    return Workload(groups=(root, *blocks), fixed_bytes={"shards": 100 * MIB}, **changes)
 
 
 def peak(load, plan):
@@ -59,8 +59,8 @@ def test_the_planner_matches_brute_force(seed):
         ),
     ][seed % 3]
     size = 3 if extra else 4
-    num_parts = lots.choice([1, 4])
-    blocks = [block(link, lots.uniform(0.5, 1.5), lots.randint(20, 60), num_parts=num_parts) for _ in range(size)]
+    num_buckets = lots.choice([1, 4])
+    blocks = [block(link, lots.uniform(0.5, 1.5), lots.randint(20, 60), num_buckets=num_buckets) for _ in range(size)]
     load, choices = workload(blocks, **extra), [BlockPlan(*choice) for choice in choices]
     plans = [Plan(blocks, frugal) for blocks in product(choices, repeat=size) for frugal in (False, True)]
     predictions = [simulate(load, plan) for plan in plans]
@@ -85,7 +85,7 @@ def test_memory_goes_to_weights_on_a_slow_link_and_to_activations_on_a_fast_one(
 
 
 def test_a_plan_is_frugal_only_where_that_pays():
-    load = workload([block(num_parts=4)] * 6)
+    load = workload([block(num_buckets=4)] * 6)
     least = peak(load, leanest_plan(6))
     assert least <= peak(load, replace(leanest_plan(6), frugal=False)) - 10 * MIB
     assert choose_plan(load, least).frugal

@@ -3,8 +3,8 @@ import random
 import pytest
 
 from tests.plan.verifier import first_fault
-from twinshard.plan.order import Order
-from twinshard.plan.schedule import Drop, Fill, Finish, Need, Reduce, State, Verify, advance
+from twinshard.plan.order import BlockOrder
+from twinshard.plan.schedule import Drop, Finish, ReduceScatter, State, Unshard, Verify, WriteGrads, advance
 
 BLOCKS = range(1, 7)
 
@@ -23,16 +23,16 @@ class Run:
 
 
 def plain_step(run):
-    order, root = Order(BLOCKS), frozenset({0})
+    order, root = BlockOrder(BLOCKS), frozenset({0})
     run(Drop(frozenset({0, *BLOCKS})))
-    run(Need((0,), order.upcoming(backward=False)))
+    run(Unshard((0,), order.upcoming(backward=False)))
     for block in BLOCKS:
         order.visit(block, backward=False)
-        run(Need((block,), order.upcoming(backward=False), root))
+        run(Unshard((block,), order.upcoming(backward=False), root))
     for block in reversed(BLOCKS):
         order.visit(block, backward=True)
-        run(Need((block,), order.upcoming(backward=True), root))
-        run(Reduce(block, run(Fill(block))[0].buffer))
+        run(Unshard((block,), order.upcoming(backward=True), root))
+        run(ReduceScatter(block, run(WriteGrads(block))[0].buffer))
     run(Finish())
     return run
 
@@ -40,22 +40,25 @@ def plain_step(run):
 def random_run(seed):
     lots = random.Random(seed)
 
-    def some(units, most):
-        return lots.sample(sorted(units), lots.randint(0, min(most, len(units))))
+    def some(groups, most):
+        return lots.sample(sorted(groups), lots.randint(0, min(most, len(groups))))
 
     run, in_use = Run(resident=frozenset(some(BLOCKS, 2)), host_local=frozenset(some(BLOCKS, 3))), set()
     for _ in range(60):
-        unit, draw = lots.choice(BLOCKS), lots.random()
+        group, draw = lots.choice(BLOCKS), lots.random()
         if draw < 0.55:
             pinned = frozenset(some(in_use, 3))
-            run(Need((unit,), tuple(some(BLOCKS, 4)), pinned))
-            in_use = pinned | {unit}
+            run(Unshard((group,), tuple(some(BLOCKS, 4)), pinned))
+            in_use = pinned | {group}
         elif draw < 0.62:
             run(Verify(frozenset(some(run.state.kept(), 6))))
         elif draw < 0.85:
             run(
-                Reduce(
-                    unit, run(Fill(unit, lots.choice(["next", "part", "outer", "sum"]), lots.randrange(3)))[0].buffer
+                ReduceScatter(
+                    group,
+                    run(WriteGrads(group, lots.choice(["next", "bucket", "outer", "sum"]), lots.randrange(3)))[
+                        0
+                    ].buffer,
                 )
             )
         else:
@@ -67,27 +70,27 @@ def random_run(seed):
 
 def test_alternate_blocks_use_alternate_buffers_and_the_last_two_are_not_gathered_again():
     gathers = plain_step(Run(resident=frozenset({0}))).transfers("gather")
-    assert [operation.unit for operation in gathers] == [0, 1, 2, 3, 4, 5, 6, 4, 3, 2, 1]
-    assert all(operation.buffer == ("gather", (operation.unit - 1) % 2, 0) for operation in gathers[1:])
+    assert [operation.group for operation in gathers] == [0, 1, 2, 3, 4, 5, 6, 4, 3, 2, 1]
+    assert all(operation.buffer == ("gather", (operation.group - 1) % 2, 0) for operation in gathers[1:])
 
 
 def test_each_gather_is_issued_before_the_block_ahead_of_it_runs():
     run = plain_step(Run(resident=frozenset({0})))
     for trigger, operations in run.steps[2:]:
-        if isinstance(trigger, Need):
-            assert all(operation.unit != trigger.units[0] for operation in operations if operation.is_transfer)
+        if isinstance(trigger, Unshard):
+            assert all(operation.group != trigger.groups[0] for operation in operations if operation.is_transfer)
 
 
 def test_host_local_copies_serve_the_second_gather():
     run = plain_step(plain_step(Run(resident=frozenset({0}), host_local=frozenset(BLOCKS))))
-    assert [operation.unit for operation in run.transfers("regather")] == [4, 3, 2, 1] * 2
+    assert [operation.group for operation in run.transfers("regather")] == [4, 3, 2, 1] * 2
 
 
-def test_units_in_use_spill_rather_than_evict():
+def test_groups_in_use_spill_rather_than_evict():
     run = Run()
-    for unit in (1, 2, 3):
-        run(Need((unit,), (4,), frozenset(range(1, unit))))
-    assert len({run.state.buffer_of(unit) for unit in (1, 2, 3)} - {None}) == 3
+    for group in (1, 2, 3):
+        run(Unshard((group,), (4,), frozenset(range(1, group))))
+    assert len({run.state.buffer_of(group) for group in (1, 2, 3)} - {None}) == 3
 
 
 @pytest.mark.parametrize("seeds", [range(start, start + 100) for start in (0, 100, 200)], ids=str)
@@ -108,7 +111,7 @@ def test_removing_any_wait_from_a_step_is_caught():
 
 
 def test_the_order_of_the_last_pass_is_predicted():
-    order = Order([1, 2, 3])
+    order = BlockOrder([1, 2, 3])
     for block in (3, 1, None):
         order.visit(block, backward=False)
     assert order.upcoming(backward=False) == (3, 1)

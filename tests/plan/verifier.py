@@ -5,7 +5,7 @@ def first_fault(steps):
     """`steps` are (trigger, operations). Return what goes wrong first, or None.
 
     It keeps, for each piece of memory, the last work on either stream that touched it, and what each stream has
-    waited for. Compute goes on reading the weights of a `Need` until the next one, whatever is issued meanwhile.
+    waited for. Compute goes on reading the weights of a `Unshard` until the next one, whatever is issued meanwhile.
     """
     holder, reading, fills = {}, set(), {}
     touched_by_compute, touched_by_transfer = {"shards": 0}, {}
@@ -15,7 +15,7 @@ def first_fault(steps):
         num_compute += 1
         touched_by_compute |= dict.fromkeys(reading, num_compute)
         if kind == "Drop":
-            holder = {buffer: unit for buffer, unit in holder.items() if unit not in trigger.units}
+            holder = {buffer: group for buffer, group in holder.items() if group not in trigger.groups}
         for operation in operations:
             if operation.kind in ("gather", "regather", "reduce", "average"):
                 followed = num_compute if operation.waits else followed
@@ -24,21 +24,21 @@ def first_fault(steps):
                 if any(touched_by_compute.get(piece, -1) > followed for piece in memory):
                     return f"{operation} may overtake compute"
                 touched_by_transfer |= dict.fromkeys(memory, num_transfers)
-                if operation.kind == "reduce" and fills.get(operation.buffer) != operation.unit:
-                    return f"{operation} sends another unit's gradient"
+                if operation.kind == "reduce" and fills.get(operation.buffer) != operation.group:
+                    return f"{operation} sends another group's gradient"
                 if "gather" in operation.kind:
-                    holder[operation.buffer] = operation.unit
+                    holder[operation.buffer] = operation.group
                 continue
             awaited, num_compute = awaited + operation.waits, num_compute + 1
             if operation.kind == "compute":
-                units = {*trigger.units, *trigger.pinned}
-                memory = reading = {buffer for buffer, unit in holder.items() if unit in units}
-                if sorted(holder[buffer] for buffer in reading) != sorted(units):
+                groups = {*trigger.groups, *trigger.pinned}
+                memory = reading = {buffer for buffer, group in holder.items() if group in groups}
+                if sorted(holder[buffer] for buffer in reading) != sorted(groups):
                     return f"{trigger} finds {holder}"
             elif operation.kind == "verify":
-                memory = {"shards", *(buffer for buffer, unit in holder.items() if unit in trigger.units)}
+                memory = {"shards", *(buffer for buffer, group in holder.items() if group in trigger.groups)}
             elif operation.kind == "fill":
-                memory, fills[operation.buffer] = {operation.buffer}, operation.unit
+                memory, fills[operation.buffer] = {operation.buffer}, operation.group
             else:
                 memory = {"shards"}
                 if any(

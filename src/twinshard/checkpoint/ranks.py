@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from twinshard.comm.channel import Channel
+from twinshard.comm.groups import channel_of
 from twinshard.errors import RankMismatchError, TwinshardError
-from twinshard.transport.channel import Channel
-from twinshard.transport.groups import channel_of
 
 T = TypeVar("T")
 

@@ -20,8 +20,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, PContext, start_processes
 
+from twinshard.comm.launchers import export_task, scheduled_task
 from twinshard.errors import TwinshardError
-from twinshard.transport.launchers import export_task, scheduled_task
 
 Result = TypeVar("Result")
 

@@ -1,1 +1,4 @@
-"""The engine, which runs a sharded model. docs/design.md defines its words and follows a weight through it."""
+"""The engine, which runs a sharded model. docs/how-it-works.md follows one weight through it.
+
+`params` has what exists between steps, and `runtime` what happens in a forward or backward pass.
+"""

@@ -18,11 +18,11 @@ from twinshard.checkpoint import load, save
 from twinshard.checkpoint.collect import Collector
 from twinshard.checkpoint.saving import idle_ranks
 from twinshard.checkpoint.state import model_state, tied_names, unwrapped
-from twinshard.engine.blocks import find_blocks, has_parameters
-from twinshard.engine.entries import Entry, root_entry
-from twinshard.engine.shards import retired, shard_like
+from twinshard.comm.launchers import count_ranks
+from twinshard.engine.params.blocks import find_blocks, has_parameters
+from twinshard.engine.params.shards import replacements, shard_like
+from twinshard.engine.runtime.hooks import ModuleHook, state_of
 from twinshard.errors import TwinshardError
-from twinshard.transport.launchers import count_ranks
 
 _OPTIONS = [name for name in inspect.signature(shard).parameters if name != "model"]
 # The other options describe the trained model alone: its blocks, and how it spends memory.
@@ -154,20 +154,20 @@ def refuse_other_sharding(settings: Mapping[str, Any]) -> None:
 
 
 def is_sharded(model: nn.Module) -> bool:
-    return any(map(Entry.of, model.modules()))
+    return any(map(ModuleHook.of, model.modules()))
 
 
 def options_of(model: nn.Module) -> dict[str, Any]:
     """The arguments with which `shard` would repeat a model's sharding."""
-    root = root_entry(model)
-    marks = root.marks()
-    options = marks[root.module].options
-    blocks = [module for module, mark in marks.items() if mark.is_block] or None
+    state = state_of(model)
+    configs = state.configs()
+    options = configs[state.root.module].options
+    blocks = [module for module, config in configs.items() if config.is_block] or None
     return {name: getattr(options, name) for name in _OPTIONS if hasattr(options, name)} | {"blocks": blocks}
 
 
 def _has_whole_parameters(model: nn.Module) -> bool:
-    ignored = {parameter for mark in root_entry(model).marks().values() for parameter in mark.ignored}
+    ignored = {parameter for config in state_of(model).configs().values() for parameter in config.ignored}
     return any(not isinstance(parameter, DTensor) and parameter not in ignored for parameter in model.parameters())
 
 
@@ -176,8 +176,8 @@ def follow_shards(optimizer: Optimizer) -> None:
     for group in optimizer.param_groups:
         for position, old in enumerate(group["params"]):
             new = old
-            while new in retired:
-                new = retired[new]
+            while new in replacements:
+                new = replacements[new]
             group["params"][position] = new
             if old in optimizer.state and isinstance(new, DTensor):
                 optimizer.state[new] = {

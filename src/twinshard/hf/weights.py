@@ -18,11 +18,11 @@ from twinshard.checkpoint.boxes import Box, local_part
 from twinshard.checkpoint.ranks import Ranks
 from twinshard.checkpoint.saving import idle_ranks
 from twinshard.checkpoint.state import missing_names, some, tied_names
-from twinshard.engine.shards import bindings_of, replace
+from twinshard.comm.groups import device_of
+from twinshard.engine.params.shards import bindings_of, replace
 from twinshard.errors import TwinshardError
 from twinshard.hf.conversions import Sources
 from twinshard.hf.files import WeightFiles, find_file
-from twinshard.transport.groups import device_of
 
 logger = logging.getLogger(__name__)
 

@@ -27,7 +27,7 @@ class BlockPlan(NamedTuple):
 class Plan:
     """One choice for each block, in the order in which the model registers them.
 
-    A frugal plan gives the blocks' gradients two reduce buffers of one part each, and frees the vocabulary's after
+    A frugal plan gives the blocks' gradients two reduce buffers of one bucket each, and frees the vocabulary's after
     each use. That spares memory, for more waiting and an allocation or two in each pass.
     """
 

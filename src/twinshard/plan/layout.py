@@ -1,4 +1,4 @@
-"""Where each parameter of a unit lies in a buffer, and in the messages that fill or drain it."""
+"""Where each parameter of a group lies in a buffer, and in the messages that fill or drain it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from itertools import pairwise
 # Matrix kernels and NCCL are fastest on these boundaries.
 SLOT_ALIGNMENT_BYTES = 256
 CHUNK_ALIGNMENT_BYTES = 16
-MAX_PARTS = 4
+MAX_BUCKETS = 4
 
 
 def round_up(size: int, multiple: int) -> int:
@@ -21,7 +21,7 @@ class Slot:
     offset_bytes: int
     chunk_bytes: int
     shard_offset_bytes: int  # where the chunk lies among one rank's chunks
-    packed: bool  # travels in the unit's one shared message rather than in its own
+    packed: bool  # travels in the group's one shared message rather than in its own
 
 
 @dataclass(frozen=True)
@@ -52,17 +52,17 @@ def lay_out(chunks_bytes: Sequence[int], num_ranks: int, *, pack_below_bytes: fl
     return Layout(tuple(slots), size_bytes, shard_bytes, pack_bytes)
 
 
-def split_into_parts(chunks_bytes: Sequence[int], *, pack_below_bytes: float) -> list[range]:
-    """Divide a block's gradients into consecutive parts, each of which is reduced as soon as it is complete.
+def split_into_buckets(chunks_bytes: Sequence[int], *, pack_below_bytes: float) -> list[range]:
+    """Divide a block's gradients into consecutive buckets, each of which is reduced as soon as it is complete.
 
-    The link then starts early in a block's backward, and one reduce buffer for each part is enough. A part has
+    The link then starts early in a block's backward, and one reduce buffer for each bucket is enough. A bucket has
     a parameter that travels alone in any case, so splitting adds little latency.
     """
-    least = max(sum(chunks_bytes) / (MAX_PARTS + 1), 1)
+    least = max(sum(chunks_bytes) / (MAX_BUCKETS + 1), 1)
     ends: list[int] = []
     start = 0
     for end in range(1, len(chunks_bytes) + 1):
-        part = chunks_bytes[start:end]
-        if sum(part) >= least and max(part) >= pack_below_bytes and len(ends) < MAX_PARTS:
+        bucket = chunks_bytes[start:end]
+        if sum(bucket) >= least and max(bucket) >= pack_below_bytes and len(ends) < MAX_BUCKETS:
             ends.append(start := end)
     return [range(start, end) for start, end in pairwise([0, *ends[:-1], len(chunks_bytes)])]

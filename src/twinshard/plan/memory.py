@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from twinshard.plan.buffers import NUM_BUFFERS, is_temporary, reduce_target
 from twinshard.plan.choices import Plan
-from twinshard.plan.schedule import NUM_BUFFERS
-from twinshard.plan.workload import UnitKind, Workload
+from twinshard.plan.partition import GroupKind
+from twinshard.plan.workload import Workload
 
 
 class Moment(NamedTuple):
@@ -20,33 +21,37 @@ class Moment(NamedTuple):
 
 def static_bytes(workload: Workload, plan: Plan) -> dict[str, int]:
     blocks = list(zip(workload.blocks, plan.blocks, strict=True))
-    outer = [unit for unit in workload.units if unit.kind != "block"]
+    outer = [group for group in workload.groups if group.kind != "block"]
     pooled = [block.weight_bytes for block, choice in blocks if choice.weights != "resident"]
     return {
         **workload.fixed_bytes,
         "gather buffers": min(len(pooled), NUM_BUFFERS) * max(pooled, default=0),
-        "resident weights": sum(unit.weight_bytes for unit in outer)
+        "resident weights": sum(group.weight_bytes for group in outer)
         + sum(block.weight_bytes for block, choice in blocks if choice.weights == "resident"),
         "host-local copies": sum(block.weight_bytes for block, choice in blocks if choice.weights == "host-local")
         // workload.ranks_per_host,
         "reduce buffers": _reduce_buffer_bytes(workload, frugal=plan.frugal),
-        "held gradients": sum(unit.sum_bytes for unit in outer if unit.kind == "norms")
+        "held gradients": sum(group.sum_bytes for group in outer if group.kind == "norms")
         + sum(block.sum_bytes for block, choice in blocks if choice.reduce == "once"),
     }
 
 
 def _reduce_buffer_bytes(workload: Workload, *, frugal: bool) -> int:
-    blocks = workload.blocks
-    if frugal:
-        return NUM_BUFFERS * max((block.part_bytes for block in blocks), default=0)
-    reduced = max((block.gradient_bytes * (1 if block.num_parts > 1 else NUM_BUFFERS) for block in blocks), default=0)
-    num_lanes = max((block.num_parts for block in blocks), default=0)
-    large = max(_gradient_bytes(workload, "head"), _gradient_bytes(workload, "root"))
-    return reduced + max(num_lanes - NUM_BUFFERS, 0) * workload.lane_bytes + large
+    size_bytes, num_lanes = 0, NUM_BUFFERS
+    for block in workload.blocks:
+        if reduce_target("block", block.num_buckets, frugal=frugal) == "bucket":
+            size_bytes, num_lanes = max(size_bytes, block.gradient_bytes), max(num_lanes, block.num_buckets)
+        else:
+            size_bytes = max(
+                size_bytes, NUM_BUFFERS * (block.bucket_bytes if block.num_buckets > 1 else block.gradient_bytes)
+            )
+    if not is_temporary("outer", frugal=frugal):
+        size_bytes += max(_gradient_bytes(workload, "head"), _gradient_bytes(workload, "root"))
+    return size_bytes + (num_lanes - NUM_BUFFERS) * workload.lane_bytes
 
 
-def _gradient_bytes(workload: Workload, kind: UnitKind) -> int:
-    return sum(unit.gradient_bytes for unit in workload.units if unit.kind == kind)
+def _gradient_bytes(workload: Workload, kind: GroupKind) -> int:
+    return sum(group.gradient_bytes for group in workload.groups if group.kind == kind)
 
 
 def moments(workload: Workload, plan: Plan) -> Iterator[Moment]:
@@ -56,7 +61,8 @@ def moments(workload: Workload, plan: Plan) -> Iterator[Moment]:
         {"nothing": block.activation_bytes, "cheap": block.cheap_bytes, "all": block.input_bytes}[choice.recompute]
         for block, choice in zip(blocks, choices, strict=True)
     ]
-    all_gradients = sum(unit.gradient_shard_bytes for unit in workload.units)
+    temporary_outer = is_temporary("outer", frugal=plan.frugal)
+    all_gradients = sum(group.gradient_shard_bytes for group in workload.groups)
     kept = workload.keeps_gradients or workload.num_micro_batches > 1
     gradients, activations = all_gradients * kept, 0
     for number, block in enumerate(blocks):
@@ -64,8 +70,8 @@ def moments(workload: Workload, plan: Plan) -> Iterator[Moment]:
         yield Moment("forward", number, activations, gradients, block.transient_bytes)
     at_head = activations + workload.head_activation_bytes + workload.lingering_bytes
     yield Moment("forward", None, at_head, gradients, workload.head_transient_bytes)
-    gradients += sum(unit.gradient_shard_bytes for unit in workload.units if unit.kind == "head" and not kept)
-    in_flight = _gradient_bytes(workload, "head") * plan.frugal  # until the next block waits for its own gradients
+    gradients += sum(group.gradient_shard_bytes for group in workload.groups if group.kind == "head" and not kept)
+    in_flight = _gradient_bytes(workload, "head") * temporary_outer  # Until the next block waits for its gradients.
     yield Moment("backward", None, at_head, gradients, workload.head_transient_bytes + in_flight)
     for number, block in reversed(list(enumerate(blocks))):
         activations -= stored[number]
@@ -74,7 +80,7 @@ def moments(workload: Workload, plan: Plan) -> Iterator[Moment]:
         yield Moment("backward", number, live, gradients, block.transient_bytes + in_flight)
         in_flight = 0
         gradients += block.gradient_shard_bytes * (not kept)
-    embedding = _gradient_bytes(workload, "root") * (1 + plan.frugal)
+    embedding = _gradient_bytes(workload, "root") * (1 + temporary_outer)
     temporary = max(workload.optimizer_transient_bytes, embedding)
     yield Moment("optimizer", None, workload.lingering_bytes, all_gradients, temporary)
 

@@ -9,7 +9,7 @@ class Resource(NamedTuple):
 
     kind: Literal["gather", "resident", "reduce", "outer", "sum", "shards", "gradients"]
     number: int = 0
-    part: int = 0
+    bucket: int = 0
 
     @property
     def lane(self) -> str:
@@ -17,7 +17,7 @@ class Resource(NamedTuple):
         return f" {self.kind} {self.number}" if self.kind in ("gather", "reduce") else ""
 
     def __str__(self) -> str:
-        return f"{self.kind}[{self.number}]" + (f".{self.part}" if self.part else "")
+        return f"{self.kind}[{self.number}]" + (f".{self.bucket}" if self.bucket else "")
 
 
 SHARDS = Resource("shards")
@@ -31,7 +31,7 @@ class Operation(NamedTuple):
     """A transfer runs on the communication stream. Any other kind stands for work on the compute stream."""
 
     kind: Kind
-    unit: int | None
+    group: int | None
     reads: frozenset[Resource] = frozenset()
     writes: frozenset[Resource] = frozenset()
     buffer: Resource | None = None
@@ -44,8 +44,8 @@ class Operation(NamedTuple):
         return self.kind in TRANSFERS
 
     def __str__(self) -> str:
-        unit = "" if self.unit is None else f" unit {self.unit}"
-        return f"{self.kind}{unit}{f' in {self.buffer}' if self.buffer else ''}{' after a wait' * bool(self.waits)}"
+        group = "" if self.group is None else f" group {self.group}"
+        return f"{self.kind}{group}{f' in {self.buffer}' if self.buffer else ''}{' after a wait' * bool(self.waits)}"
 
 
 class Hazards(NamedTuple):

@@ -6,7 +6,7 @@ from itertools import pairwise
 LOOKAHEAD = 8  # far enough to see past a run of resident blocks
 
 
-class Order:
+class BlockOrder:
     def __init__(self, blocks: Sequence[int]) -> None:
         """`None` stands for both the start and the end of a pass."""
         self._following: dict[bool, dict[int | None, int | None]] = {

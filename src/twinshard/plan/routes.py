@@ -1,4 +1,4 @@
-"""Routes: how a unit's bytes travel. The choice follows from the topology alone, so all ranks make the same one."""
+"""Routes: how a group's bytes travel. The choice follows from the topology alone, so all ranks make the same one."""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass

@@ -4,27 +4,29 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from twinshard.plan.buffers import reduce_target
 from twinshard.plan.choices import BlockPlan, Plan
 from twinshard.plan.memory import peak_by_kind
 from twinshard.plan.operations import Operation, Resource
-from twinshard.plan.order import Order
-from twinshard.plan.schedule import Average, Drop, Fill, Finish, Need, Reduce, State, Trigger, advance
+from twinshard.plan.order import BlockOrder
+from twinshard.plan.partition import GroupKind
+from twinshard.plan.schedule import AllReduce, Drop, Finish, ReduceScatter, State, Trigger, Unshard, WriteGrads, advance
 from twinshard.plan.workload import Workload
 
 _NUM_TRACED_MICRO_BATCHES = 3  # the first, the last, and one that stands for all between
 
 
 class Work(NamedTuple):
-    """A stretch of compute. Its unit is None outside the blocks."""
+    """A stretch of compute. Its group is None outside the blocks."""
 
-    kind: str  # "forward", "recompute", "backward" (of one part), "optimizer", or "micro-batch" for the start of one
-    unit: int | None = None
+    kind: str  # "forward", "recompute", "backward" (of one bucket), "optimizer", or "micro-batch" for the start of one
+    group: int | None = None
 
 
 class Span(NamedTuple):
     stream: str  # "compute" or "communication"
     kind: str  # an operation's or a work's
-    unit: int | None  # an index into the workload's units
+    group: int | None  # an index into the workload's groups
     start_seconds: float
     end_seconds: float
 
@@ -49,10 +51,10 @@ def simulate(workload: Workload, plan: Plan) -> Prediction:
 
 def trace(workload: Workload, plan: Plan) -> list[Operation | Work]:
     """The operations of a step in steady state. They do not depend on what is recomputed."""
-    first = len(workload.units) - len(plan.blocks)
+    first = len(workload.groups) - len(plan.blocks)
     chosen = dict(enumerate(plan.blocks, first))
-    resident = frozenset({*range(first), *(unit for unit in chosen if chosen[unit].weights == "resident")})
-    host_local = frozenset(unit for unit in chosen if chosen[unit].weights == "host-local")
+    resident = frozenset({*range(first), *(group for group in chosen if chosen[group].weights == "resident")})
+    host_local = frozenset(group for group in chosen if chosen[group].weights == "host-local")
     state = State(resident, host_local, gathered=resident, copied=host_local)
     entries: list[Operation | Work] = []
 
@@ -62,7 +64,7 @@ def trace(workload: Workload, plan: Plan) -> list[Operation | Work]:
         entries.extend(operation for operation in operations if operation.is_transfer or operation.waits)
         return operations
 
-    run(Drop(frozenset(number for number, unit in enumerate(workload.units) if unit.gradient_bytes)))
+    run(Drop(frozenset(number for number, group in enumerate(workload.groups) if group.gradient_bytes)))
     num_traced = min(workload.num_micro_batches, _NUM_TRACED_MICRO_BATCHES)
     for micro_batch in range(num_traced):
         syncing = micro_batch == num_traced - 1 or not workload.uses_no_sync
@@ -70,10 +72,10 @@ def trace(workload: Workload, plan: Plan) -> list[Operation | Work]:
         for event in _micro_batch(workload, chosen, syncing=syncing, frugal=plan.frugal):
             if isinstance(event, Work):
                 entries.append(event)
-            elif isinstance(event, int):  # this unit's gradient is complete, in the buffer that was last filled
-                run(Reduce(event, buffer))
-                if syncing and workload.units[event].average_seconds:
-                    run(Average(event))
+            elif isinstance(event, int):  # this group's gradient is complete, in the buffer that was last filled
+                run(ReduceScatter(event, buffer))
+                if syncing and workload.groups[event].average_seconds:
+                    run(AllReduce(event))
             else:
                 buffer = run(event)[-1].buffer or buffer
     entries.append(Work("optimizer"))
@@ -83,34 +85,34 @@ def trace(workload: Workload, plan: Plan) -> list[Operation | Work]:
 def _micro_batch(
     workload: Workload, chosen: dict[int, BlockPlan], *, syncing: bool, frugal: bool
 ) -> Iterator[Trigger | Work | int]:
-    units = workload.units
-    outer = tuple(number for number in range(len(units)) if number not in chosen)
-    reached = [number for number in chosen if units[number].backward_seconds]
+    groups = workload.groups
+    outer = tuple(number for number in range(len(groups)) if number not in chosen)
+    reached = [number for number in chosen if groups[number].backward_seconds]
 
-    def reduce_outer(kind: str) -> Iterator[Trigger | int]:
+    def reduce_outer(kind: GroupKind) -> Iterator[Trigger | int]:
         for number in outer:
-            if units[number].kind == kind and units[number].gradient_bytes:
-                yield from (Fill(number, "sum" if kind == "norms" else "outer"), number)
+            if groups[number].kind == kind and groups[number].gradient_bytes:
+                yield from (WriteGrads(number, reduce_target(kind, 1, frugal=frugal)), number)
 
     yield Work("micro-batch")
-    order = Order(list(chosen))
-    yield Need(outer, order.upcoming(backward=False))
+    order = BlockOrder(list(chosen))
+    yield Unshard(outer, order.upcoming(backward=False))
     for number in chosen:
         order.visit(number, backward=False)
-        yield from (Need((number,), order.upcoming(backward=False), frozenset(outer)), Work("forward", number))
-    yield from (Work("forward"), Finish(), Need(outer), Work("backward"), *reduce_outer("head"))
-    order = Order(reached)
+        yield from (Unshard((number,), order.upcoming(backward=False), frozenset(outer)), Work("forward", number))
+    yield from (Work("forward"), Finish(), Unshard(outer), Work("backward"), *reduce_outer("head"))
+    order = BlockOrder(reached)
     for number in reversed(reached):
         order.visit(number, backward=True)
-        yield Need((number,), order.upcoming(backward=True), frozenset(outer))
+        yield Unshard((number,), order.upcoming(backward=True), frozenset(outer))
         holds = chosen[number].reduce == "once" and workload.uses_no_sync
-        num_parts = units[number].num_parts
+        num_buckets = groups[number].num_buckets
         yield Work("recompute", number)
-        for part in reversed(range(num_parts)):
-            if units[number].gradient_bytes:
-                yield Fill(number, "sum" if holds else "part" if num_parts > 1 and not frugal else "next", part)
+        for bucket in reversed(range(num_buckets)):
+            if groups[number].gradient_bytes:
+                yield WriteGrads(number, reduce_target("block", num_buckets, frugal=frugal, accumulates=holds), bucket)
             yield Work("backward", number)
-            if units[number].gradient_bytes and (syncing or not holds):
+            if groups[number].gradient_bytes and (syncing or not holds):
                 yield number
     yield from (*reduce_outer("root"), *reduce_outer("norms"), Finish())
 
@@ -122,7 +124,7 @@ def play(
     spans: list[Span] | None = None,
 ) -> tuple[float, float]:
     """Run a trace on two clocks. Return the seconds of a step, and how many of them compute spends waiting."""
-    units, first = workload.units, len(workload.units) - len(choices)
+    groups, first = workload.groups, len(workload.groups) - len(choices)
     outside = {
         "forward": workload.head_forward_seconds,
         "backward": workload.head_backward_seconds,
@@ -133,7 +135,7 @@ def play(
     num_waited_for = 0
     starts: list[tuple[float, float]] = []
     for entry in entries:
-        kind, number = entry.kind, entry.unit
+        kind, number = entry.kind, entry.group
         if isinstance(entry, Work):
             if kind == "micro-batch":
                 starts.append((compute, waited))
@@ -141,24 +143,24 @@ def play(
             if number is None:
                 seconds = outside[kind]
             elif kind == "forward":
-                seconds = units[number].forward_seconds
+                seconds = groups[number].forward_seconds
             elif kind == "backward":
-                seconds = units[number].backward_seconds / units[number].num_parts
+                seconds = groups[number].backward_seconds / groups[number].num_buckets
             elif (level := choices[number - first].recompute) == "nothing":
                 continue
             else:
-                seconds = units[number].replay_seconds if level == "all" else units[number].cheap_replay_seconds
+                seconds = groups[number].replay_seconds if level == "all" else groups[number].cheap_replay_seconds
             if spans is not None:
                 spans.append(Span("compute", kind, number, compute, compute + seconds))
             compute += seconds
         elif entry.is_transfer:
             assert number is not None
-            seconds = getattr(units[number], f"{kind}_seconds")
-            seconds /= units[number].num_parts if kind in ("reduce", "average") else 1
+            seconds = getattr(groups[number], f"{kind}_seconds")
+            seconds /= groups[number].num_buckets if kind in ("reduce", "average") else 1
             if kind == "gather" and number >= first and choices[number - first].weights == "host-local":
-                seconds += units[number].keep_copy_seconds
+                seconds += groups[number].keep_copy_seconds
             if kind == "reduce" and entry.buffer and entry.buffer.kind == "sum" and number >= first:
-                seconds *= units[number].sum_bytes / units[number].gradient_bytes
+                seconds *= groups[number].sum_bytes / groups[number].gradient_bytes
             link = max(link, compute if entry.waits else 0.0) + seconds
             ends.append(link)
             compute += seconds * workload.interference

@@ -2,21 +2,21 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Literal, Self
+from typing import Self
 
-UnitKind = Literal["norms", "root", "head", "block"]
+from twinshard.plan.partition import GroupKind
 
 
 @dataclass(frozen=True, kw_only=True)
-class UnitCost:
+class GroupCost:
     name: str = ""
-    kind: UnitKind = "block"
+    kind: GroupKind = "block"
     weight_bytes: int = 0  # gathered
-    gradient_bytes: int = 0  # whole, as it travels. None at all if the unit is frozen
+    gradient_bytes: int = 0  # whole, as it travels. None at all if the group is frozen
     sum_bytes: int = 0  # whole, as it is held under `no_sync()`
     gradient_shard_bytes: int = 0
-    num_parts: int = 1  # in which its gradient is reduced, taken to be equal
-    part_bytes: int = 0  # of the largest
+    num_buckets: int = 1  # in which its gradient is reduced, taken to be equal
+    bucket_bytes: int = 0  # of the largest
     gather_seconds: float = 0.0
     keep_copy_seconds: float = 0.0  # what leaving a host-local copy adds to a gather
     regather_seconds: float = 0.0  # from a host-local copy
@@ -36,7 +36,7 @@ class UnitCost:
 
 @dataclass(frozen=True, kw_only=True)
 class Workload:
-    units: tuple[UnitCost, ...]  # those outside the blocks, and then the blocks in order
+    groups: tuple[GroupCost, ...]  # those outside the blocks, and then the blocks in order
     fixed_bytes: Mapping[str, int] = field(default_factory=dict)  # by kind, what no plan changes
     lane_bytes: int = 0  # the scratch that each reduce buffer beyond two brings with it
 
@@ -56,13 +56,13 @@ class Workload:
     interference: float = 0.1  # the share of a transfer's time that compute loses to it
 
     @property
-    def blocks(self) -> tuple[UnitCost, ...]:
-        return tuple(unit for unit in self.units if unit.kind == "block")
+    def blocks(self) -> tuple[GroupCost, ...]:
+        return tuple(group for group in self.groups if group.kind == "block")
 
     def scaled(self, *, time: float, memory: float) -> Self:
         """The same model on a larger batch."""
 
-        def scale(costs: UnitCost | Workload, seconds: list[str], sizes: list[str]) -> dict[str, object]:
+        def scale(costs: GroupCost | Workload, seconds: list[str], sizes: list[str]) -> dict[str, object]:
             changes: dict[str, object] = {
                 f"{name}_seconds": getattr(costs, f"{name}_seconds") * time for name in seconds
             }
@@ -72,6 +72,6 @@ class Workload:
             ["forward", "backward", "replay", "cheap_replay"],
             ["input", "cheap", "activation", "transient"],
         )
-        units = tuple(replace(unit, **scale(unit, seconds, sizes)) for unit in self.units)  # type: ignore[arg-type]
+        groups = tuple(replace(group, **scale(group, seconds, sizes)) for group in self.groups)  # type: ignore[arg-type]
         outer = scale(self, ["head_forward", "head_backward"], ["head_activation", "head_transient", "lingering"])
-        return replace(self, units=units, **outer)  # type: ignore[arg-type]
+        return replace(self, groups=groups, **outer)  # type: ignore[arg-type]

@@ -19,9 +19,9 @@ from torch.utils.checkpoint import checkpoint
 import twinshard
 from twinshard._torch import dismantle_fsdp1
 from twinshard.cli.bench import gloo, models
-from twinshard.engine.blocks import find_blocks
+from twinshard.comm.groups import default_mesh
+from twinshard.engine.params.blocks import find_blocks
 from twinshard.plan.choices import BlockPlan, Plan
-from twinshard.transport.groups import default_mesh
 
 Batch = Mapping[str, torch.Tensor]
 

@@ -10,7 +10,7 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
-from twinshard.transport import shared
+from twinshard.comm import shared
 
 _Result = TypeVar("_Result")
 _SAMPLE_SECONDS = 0.0005

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, LlamaConfig
 
-from twinshard.engine.shards import own_part
+from twinshard.engine.params.shards import own_part
 from twinshard.errors import TwinshardError
 from twinshard.plan.shapes import SHAPES, llama
 

@@ -17,10 +17,10 @@ from twinshard.cli.bench import models
 from twinshard.cli.bench.config import Config
 from twinshard.cli.bench.contenders import BY_NAME, Batch, Contender, Settings
 from twinshard.cli.bench.gauges import peak_memory, release_memory, reset_peaks, timed
-from twinshard.engine.blocks import find_blocks
+from twinshard.comm.groups import collect
+from twinshard.engine.params.blocks import find_blocks
 from twinshard.errors import TwinshardError
 from twinshard.plan.choices import Plan
-from twinshard.transport.groups import collect
 
 _TWINSHARD_OPTIONS = ("memory_budget", "route", "reduce_dtype", "gather_dtype", "register_buffers")
 _ALPHABET = 64  # so few tokens make the loss fall fast, and a wrong update then shows in it

@@ -17,13 +17,13 @@ from twinshard.cli.bench.models import blank
 from twinshard.cli.plan.hardware import Effort
 from twinshard.cli.plan.recorder import FusedAttentionDropout, Recorder, total
 from twinshard.cli.train.model import flops_per_token
-from twinshard.engine.blocks import find_blocks, is_norm
-from twinshard.engine.linear import is_large
-from twinshard.engine.recompute import tensors_in
-from twinshard.engine.shards import bindings_of
+from twinshard.engine.params.blocks import find_blocks, is_norm
+from twinshard.engine.params.shards import bindings_of
+from twinshard.engine.runtime.linear import is_large
+from twinshard.engine.runtime.recompute import tensors_in
 from twinshard.errors import TwinshardError
 from twinshard.hf.loss import _GPU_CHUNK_BYTES, chunked_loss
-from twinshard.plan.workload import UnitKind
+from twinshard.plan.partition import GroupKind
 
 _NUM_RUN_OF_A_KIND = 2  # the first block also holds what all share, such as the rotary tables
 
@@ -40,15 +40,15 @@ class Batch:
 
 
 class Parameters(NamedTuple):
-    """Those of one unit."""
+    """Those of one group."""
 
     name: str
-    kind: UnitKind
+    kind: GroupKind
     shapes: tuple[torch.Size, ...]
 
 
 class Part(NamedTuple):
-    """A block, or everything outside the blocks. `sizes` has the names of `UnitCost`."""
+    """A block, or everything outside the blocks. `sizes` has the names of `GroupCost`."""
 
     forward: Effort
     backward: Effort
@@ -62,7 +62,7 @@ class Profile:
     """What one micro-batch asks of any hardware."""
 
     batch: Batch
-    units: tuple[Parameters, ...]  # in the engine's order
+    groups: tuple[Parameters, ...]  # in the engine's order
     blocks: tuple[Part, ...]
     outside: Part
     tied_bytes: int
@@ -71,7 +71,7 @@ class Profile:
 
     @property
     def num_parameters(self) -> int:
-        return sum(shape.numel() for unit in self.units for shape in unit.shapes)
+        return sum(shape.numel() for group in self.groups for shape in group.shapes)
 
 
 def profile(shape: Any, batch: Batch) -> Profile:
@@ -103,13 +103,13 @@ class _DryRun:
     def profile(self) -> Profile:
         model, batch = self._model, self._batch
         tied = [parameter for parameter, bindings in bindings_of(model).items() if len(bindings) > 1]
-        units, useful_flops = _units(model, self._blocks, tied), flops_per_token(model, batch.seq_len)
+        groups, useful_flops = _groups(model, self._blocks, tied), flops_per_token(model, batch.seq_len)
         self._step()
         parts = {block: self._block(block) for block in set(self._run_as.values())}
         tied_bytes = sum(parameter.nbytes for parameter in tied)
         return Profile(
             batch=batch,
-            units=units,
+            groups=groups,
             blocks=tuple(parts[self._run_as[block]] for block in self._blocks),
             outside=self._outside(tied_bytes),
             tied_bytes=tied_bytes,
@@ -237,7 +237,7 @@ class _ToMeta(torch.autograd.Function):
         return fake_tensor(grad, ctx.mode), None, None
 
 
-def _units(model: Any, blocks: list[nn.Module], tied: list[nn.Parameter]) -> tuple[Parameters, ...]:
+def _groups(model: Any, blocks: list[nn.Module], tied: list[nn.Parameter]) -> tuple[Parameters, ...]:
     """Divide the parameters as the engine does."""
     names = {module: name for name, module in model.named_modules()}
     homes = {parameter: names[block] for block in blocks for parameter in block.parameters()}
@@ -246,7 +246,7 @@ def _units(model: Any, blocks: list[nn.Module], tied: list[nn.Parameter]) -> tup
     shapes = defaultdict(list)
     for parameter in model.parameters():
         shapes[homes.get(parameter, "root")].append(parameter.shape)
-    kinds: dict[str, UnitKind] = {"norms": "norms", "root": "root", "head": "head"}
+    kinds: dict[str, GroupKind] = {"norms": "norms", "root": "root", "head": "head"}
     kinds |= {names[block]: "block" for block in blocks}
     return tuple(Parameters(name, kind, tuple(shapes[name])) for name, kind in kinds.items() if shapes[name])
 

@@ -16,20 +16,20 @@ _OPTIMIZER_KERNELS = 3  # for each parameter
 def estimate(profile: Profile, hardware: Hardware, sharding: Sharding, *, num_micro_batches: int = 1) -> Workload:
     """For a loop like that of `twinshard train`: fp32 shards, `no_sync()`, clipping and fused AdamW."""
     traffic = Traffic(hardware, sharding, profile.batch.dtype, accumulates=num_micro_batches > 1)
-    units = [traffic.cost(unit) for unit in profile.units]
-    for number, block in enumerate(profile.blocks, len(units) - len(profile.blocks)):
-        units[number] = replace(
-            units[number],
+    groups = [traffic.cost(group) for group in profile.groups]
+    for number, block in enumerate(profile.blocks, len(groups) - len(profile.blocks)):
+        groups[number] = replace(
+            groups[number],
             forward_seconds=hardware.seconds(block.forward),
             backward_seconds=hardware.seconds(block.backward),
             replay_seconds=hardware.seconds(block.replay),
             cheap_replay_seconds=hardware.seconds(block.cheap_replay),
             **block.sizes,  # type: ignore[arg-type]
         )
-    shard_bytes = sum(unit.gradient_shard_bytes for unit in units)
-    num_kernels = _OPTIMIZER_KERNELS * sum(len(unit.shapes) for unit in profile.units)
+    shard_bytes = sum(group.gradient_shard_bytes for group in groups)
+    num_kernels = _OPTIMIZER_KERNELS * sum(len(group.shapes) for group in profile.groups)
     return Workload(
-        units=tuple(units),
+        groups=tuple(groups),
         fixed_bytes={
             "shards": shard_bytes,
             "optimizer state": 2 * shard_bytes,

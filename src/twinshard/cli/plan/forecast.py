@@ -50,7 +50,7 @@ class Forecast:
         busy: Counter[str] = Counter()
         for span in spans:
             busy[span.kind] += span.end_seconds - span.start_seconds  # type: ignore[assignment]
-        num_drawn = sum(span.kind == "forward" and span.unit is None for span in spans)
+        num_drawn = sum(span.kind == "forward" and span.group is None for span in spans)
         repeats = self.workload.num_micro_batches / num_drawn
         seconds = {
             "forward and backward": (busy["forward"] + busy["backward"]) * repeats,

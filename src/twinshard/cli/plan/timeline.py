@@ -42,7 +42,7 @@ _MEMORY_GROUPS = {
 def memory_curve(forecast: Forecast) -> list[tuple[float, dict[str, int]]]:
     """The live bytes by kind, from the start of each piece of compute."""
     workload, plan = forecast.workload, forecast.plan
-    first, static = len(workload.units) - len(plan.blocks), dict.fromkeys(_MEMORY_COLOURS, 0)
+    first, static = len(workload.groups) - len(plan.blocks), dict.fromkeys(_MEMORY_COLOURS, 0)
     for kind, size in static_bytes(workload, plan).items():
         static[_MEMORY_GROUPS.get(kind, "buffers")] += size
     during = {(moment.work, moment.block): moment for moment in moments(workload, plan)}
@@ -50,7 +50,7 @@ def memory_curve(forecast: Forecast) -> list[tuple[float, dict[str, int]]]:
     for span in forecast.prediction.spans:
         if span.stream == "compute":
             work = "backward" if span.kind == "recompute" else span.kind
-            moment = during[work, None if span.unit is None else span.unit - first]
+            moment = during[work, None if span.group is None else span.group - first]
             changing = {
                 "gradients": static["gradients"] + moment.gradient_bytes,
                 "activations": moment.activation_bytes,
@@ -67,10 +67,10 @@ def write_trace(forecast: Forecast, path: Path) -> None:
         {"ph": "M", "name": "thread_name", "tid": n, "args": {"name": name}} for n, name in enumerate(_STREAMS, 1)
     ]
     for span in forecast.prediction.spans:
-        unit = "" if span.unit is None else forecast.workload.units[span.unit].name
+        group = "" if span.group is None else forecast.workload.groups[span.group].name
         # Whole microseconds, since Perfetto drops a slice that overlaps the last one by a rounding error.
         start, end = round(span.start_seconds * 1e6), round(span.end_seconds * 1e6)
-        slice_ = {"name": f"{span.kind} {unit}".strip(), "cat": span.kind, "ts": start, "dur": end - start}
+        slice_ = {"name": f"{span.kind} {group}".strip(), "cat": span.kind, "ts": start, "dur": end - start}
         events.append({"ph": "X", "tid": 1 + _STREAMS.index(span.stream), **slice_})
     events += [
         {"ph": "C", "name": "bytes of", "ts": round(seconds * 1e6), "args": sizes}
@@ -107,16 +107,16 @@ def write_picture(forecast: Forecast, path: Path) -> None:
 
 def _middle_blocks(forecast: Forecast, work: str) -> tuple[float, float]:
     """When a few blocks in the middle of the last pass start and end."""
-    units, spans = forecast.workload.units, forecast.prediction.spans
-    starts = {span.unit: span.start_seconds for span in spans if span.kind == work and span.unit is not None}
+    groups, spans = forecast.workload.groups, forecast.prediction.spans
+    starts = {span.group: span.start_seconds for span in spans if span.kind == work and span.group is not None}
     times = sorted(starts.values())
     first = max((len(times) - _NUM_CLOSE_BLOCKS) // 2, 0)
     chosen = times[first:][:_NUM_CLOSE_BLOCKS]
-    return chosen[0], chosen[-1] + getattr(units[-1], f"{work}_seconds")
+    return chosen[0], chosen[-1] + getattr(groups[-1], f"{work}_seconds")
 
 
 def _draw_streams(axes: Any, forecast: Forecast, start: float, stop: float, *, numbered: bool) -> None:
-    first = len(forecast.workload.units) - len(forecast.plan.blocks)
+    first = len(forecast.workload.groups) - len(forecast.plan.blocks)
     for kind, (label, colour, ink) in _SPAN_STYLES.items():
         spans = [
             s for s in forecast.prediction.spans if s.kind == kind and s.end_seconds > start and s.start_seconds < stop
@@ -129,8 +129,8 @@ def _draw_streams(axes: Any, forecast: Forecast, start: float, stop: float, *, n
         axes.broken_barh(bars, (lane - 0.42, 0.84), facecolor=colour, label=label, **edge)
         for span in spans if numbered else ():
             left, right = max(span.start_seconds, start), min(span.end_seconds, stop)
-            if span.unit is not None and span.unit >= first and right - left > (stop - start) / 25:
-                axes.text((left + right) / 2, lane, span.unit - first, ha="center", va="center", fontsize=8, color=ink)
+            if span.group is not None and span.group >= first and right - left > (stop - start) / 25:
+                axes.text((left + right) / 2, lane, span.group - first, ha="center", va="center", fontsize=8, color=ink)
     axes.set_yticks(range(len(_STREAMS)), _STREAMS)
     axes.set(xlim=(start, stop), ylim=(1.5, -0.5))
     axes.locator_params("x", nbins=5 if numbered else 9)
@@ -139,10 +139,10 @@ def _draw_streams(axes: Any, forecast: Forecast, start: float, stop: float, *, n
 def _draw_memory(axes: Any, forecast: Forecast, end: float) -> None:
     curve = memory_curve(forecast)
     curve = [(0, curve[0][1]), *curve, (end, curve[-1][1])]
-    unit, unit_bytes = ("GiB", 2**30) if forecast.prediction.peak_bytes > 2**31 else ("MiB", 2**20)
-    layers = [[sizes[kind] / unit_bytes for _, sizes in curve] for kind in _MEMORY_COLOURS]
+    group, group_bytes = ("GiB", 2**30) if forecast.prediction.peak_bytes > 2**31 else ("MiB", 2**20)
+    layers = [[sizes[kind] / group_bytes for _, sizes in curve] for kind in _MEMORY_COLOURS]
     times = [seconds for seconds, _ in curve]
     axes.stackplot(times, layers, labels=_MEMORY_COLOURS, colors=_MEMORY_COLOURS.values(), step="post", linewidth=0)
     if forecast.budget_bytes < 4 * forecast.prediction.peak_bytes:  # a far larger one would flatten the curve
-        axes.axhline(forecast.budget_bytes / unit_bytes, color="black", linestyle="--", linewidth=1, label="budget")
-    axes.set(xlabel="seconds", xlim=(0, end), ylabel=f"{unit} on one GPU")
+        axes.axhline(forecast.budget_bytes / group_bytes, color="black", linestyle="--", linewidth=1, label="budget")
+    axes.set(xlabel="seconds", xlim=(0, end), ylabel=f"{group} on one GPU")

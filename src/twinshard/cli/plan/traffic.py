@@ -1,4 +1,4 @@
-"""What a unit's transfers cost: the exchanges and copies that the transport makes on a route, one after another."""
+"""What a group's transfers cost: the exchanges and copies that the transport makes on a route, one after another."""
 
 import math
 from collections import Counter
@@ -9,12 +9,12 @@ import torch
 from twinshard.cli.bench.wires import Pattern
 from twinshard.cli.plan.dry_run import Parameters
 from twinshard.cli.plan.hardware import Effort, Hardware
+from twinshard.comm.messages import fp8_wire
 from twinshard.errors import TwinshardError
-from twinshard.plan.layout import Layout, lay_out, split_into_parts
+from twinshard.plan.layout import Layout, lay_out, split_into_buckets
 from twinshard.plan.routes import RouteName, choose_route
 from twinshard.plan.sizes import estimate_overhead_bytes
-from twinshard.plan.workload import UnitCost
-from twinshard.transport.messages import fp8_wire
+from twinshard.plan.workload import GroupCost
 
 _FP32_BYTES = 4
 _FP8_ENCODING_PASSES = 10  # over the fp32 shard
@@ -33,7 +33,7 @@ class Sharding:
 
 
 class Traffic:
-    """Prices units one by one, and notes the scratch memory that the largest of them needs."""
+    """Prices groups one by one, and notes the scratch memory that the largest of them needs."""
 
     def __init__(self, hardware: Hardware, sharding: Sharding, dtype: torch.dtype, *, accumulates: bool) -> None:
         self._hardware, self._sharding, self._dtype, self._accumulates = hardware, sharding, dtype, accumulates
@@ -51,30 +51,30 @@ class Traffic:
         self.num_hosts = hardware.cluster.count_hosts(range(size))  # of one replica
         self.scratch: Counter[str] = Counter()
 
-    def cost(self, unit: Parameters) -> UnitCost:
-        """The fields of the unit's cost that do not depend on its compute."""
-        size, cost = self.route.num_ranks, UnitCost(name=unit.name, kind=unit.kind)
-        chunks = [-(-shape[0] // size) * shape[1:].numel() if shape else 1 for shape in unit.shapes]
+    def cost(self, group: Parameters) -> GroupCost:
+        """The fields of the group's cost that do not depend on its compute."""
+        size, cost = self.route.num_ranks, GroupCost(name=group.name, kind=group.kind)
+        chunks = [-(-shape[0] // size) * shape[1:].numel() if shape else 1 for shape in group.shapes]
         cost = replace(cost, gradient_shard_bytes=sum(chunks) * _FP32_BYTES)
         if self._sharding.num_ranks == 1 and self._dtype == torch.float32:  # the shards are the weights
             return cost
-        below = math.inf if unit.kind == "norms" else self.route.pack_below_bytes
+        below = math.inf if group.kind == "norms" else self.route.pack_below_bytes
 
         def layout(numels: list[int], dtype: torch.dtype) -> Layout:
             return lay_out([numel * dtype.itemsize for numel in numels], size, pack_below_bytes=below)
 
         weights, dtype = layout(chunks, self._dtype), self._sharding.reduce_dtype or self._dtype
-        spans = split_into_parts(
-            [numel * dtype.itemsize for numel in chunks], pack_below_bytes=below if unit.kind == "block" else math.inf
+        spans = split_into_buckets(
+            [numel * dtype.itemsize for numel in chunks], pack_below_bytes=below if group.kind == "block" else math.inf
         )
         parts, sums = ([layout(chunks[s.start : s.stop], each) for s in spans] for each in (dtype, torch.float32))
         # The norms' gradients are summed on each rank first.
-        sent, dtype = (sums, torch.float32) if unit.kind == "norms" else (parts, dtype)
+        sent, dtype = (sums, torch.float32) if group.kind == "norms" else (parts, dtype)
         return replace(
-            self._with_gathers(cost, unit, weights),
+            self._with_gathers(cost, group, weights),
             weight_bytes=weights.size_bytes,
-            num_parts=len(parts),
-            part_bytes=max(part.size_bytes for part in parts),
+            num_buckets=len(parts),
+            bucket_bytes=max(part.size_bytes for part in parts),
             gradient_bytes=sum(part.size_bytes for part in parts),
             sum_bytes=sum(part.size_bytes for part in sums),
             reduce_seconds=sum(self._reduce(part, dtype) for part in sent),
@@ -93,12 +93,12 @@ class Traffic:
             num_channels=self._hardware.num_channels,
         )
 
-    def _with_gathers(self, cost: UnitCost, unit: Parameters, layout: Layout) -> UnitCost:
+    def _with_gathers(self, cost: GroupCost, group: Parameters, layout: Layout) -> GroupCost:
         route, itemsize = self.route, self._dtype.itemsize
         shard_numel = layout.shard_bytes // itemsize
         fill_bytes, unpack_bytes = shard_numel * (_FP32_BYTES + itemsize), 2 * route.num_ranks * layout.pack_bytes
-        if self._sharding.gather_dtype and unit.kind == "block":
-            lossy = [len(shape) > 1 for shape in unit.shapes]
+        if self._sharding.gather_dtype and group.kind == "block":
+            lossy = [len(shape) > 1 for shape in group.shapes]
             layout = fp8_wire(layout, [self._dtype] * len(lossy), lossy, route.num_ranks)
             fill_bytes = _FP8_ENCODING_PASSES * _FP32_BYTES * shard_numel
             unpack_bytes = _FP8_DECODING_BYTES * route.num_ranks * shard_numel

@@ -19,8 +19,8 @@ from twinshard.cli.train.logs import say
 from twinshard.cli.train.model import Design
 from twinshard.cli.train.records import find_sources
 from twinshard.cli.train.tokens import PLAIN_CHAT_TEMPLATE
+from twinshard.comm.groups import channel_of
 from twinshard.errors import TwinshardError
-from twinshard.transport.groups import channel_of
 
 Result = TypeVar("Result")
 _MAX_HELD_OUT_ROWS = 512

@@ -1,0 +1,175 @@
+"""One backward pass. Autograd drives it: it asks for weights when it reads a saved tensor, and hands over gradients."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
+from functools import partial
+from typing import Any, Self, cast
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from twinshard._torch import (
+    call_after_backward,
+    graph_task_id,
+    has_gradient_hooks,
+    make_dtensor,
+    profiler_range,
+    spec_of,
+    uncompiled,
+    unshared_gradient_references,
+    will_accumulate,
+)
+from twinshard.engine.params.group import Bucket, ShardedParam
+from twinshard.engine.runtime.engine import Engine
+from twinshard.engine.runtime.guard import refuse_second_thread
+from twinshard.engine.runtime.reduction import Reduction
+from twinshard.engine.runtime.unsharded import GradientSink, Grads, UnshardedGroup
+from twinshard.errors import RankMismatchError, TwinshardError
+from twinshard.plan.schedule import GroupSet
+
+
+def gradient_sink(engine: Engine) -> Callable[[], GradientSink]:
+    """How the autograd nodes that are made now will find their backward pass."""
+    return partial(BackwardPass.running, engine, engine.thread)
+
+
+@uncompiled(callees=True)
+def unshard_for_backward(engine: Engine, thread: int, groups: GroupSet) -> None:
+    """Backward is about to run a node that a forward on `thread` made while `groups` were unsharded."""
+    if graph_task_id() != -1 and not (groups <= engine.weights.in_use and thread == engine.thread):
+        BackwardPass.running(engine, thread).unshard(groups)
+
+
+class BackwardPass:
+    """Owns the groups that backward has unsharded, and the pass's gradients.
+
+    It lives from the first node that reaches the model until autograd's final callback. Under reentrant checkpointing
+    the outermost backward makes the pass, and the nested ones join it.
+    """
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._reduction, self._task = engine, Reduction(engine), graph_task_id()
+        self._unsharded: GroupSet = frozenset()
+        self._last_reduced: dict[tuple[UnshardedGroup, int], int] = {}  # A bucket's index, for each graph task.
+
+    @classmethod
+    def running(cls, engine: Engine, thread: int | None) -> Self:
+        """The engine's backward pass, which begins now if there is none. `thread` made the node that asks."""
+        if engine.backward is None:
+            cls(engine)._begin(engine.thread if thread is None else thread)
+        running = cast(Self, engine.backward)
+        if thread not in (None, engine.thread) and graph_task_id() != running._task:
+            refuse_second_thread()
+        return running
+
+    def unshard(self, groups: GroupSet) -> None:
+        """Reshard what the last node needed and this one does not, and unshard the rest of `groups`."""
+        engine = self._engine
+        if not groups <= engine.weights.in_use:
+            self._reshard(self._unsharded - groups)
+            block = engine.groups[max(groups)].block  # Blocks come last among the groups, and inner after outer.
+            engine.weights.unshard(
+                groups - self._unsharded, gradient_sink(engine), backward=True, prefetch=block is not None
+            )
+            self._unsharded = groups
+            engine.observer.backward_reaches(block)
+
+    def slot(self, unsharded: UnshardedGroup, param: ShardedParam, dtype: torch.dtype) -> torch.Tensor | None:
+        """The place in a reduce buffer where a parameter's gradient can be computed, if there is one."""
+        bucket = next(bucket for bucket in unsharded.buckets if param in bucket.params)
+        if unsharded.uses_shards or bucket.dtypes[0] != dtype or torch.is_grad_enabled():
+            return None
+        return self._reduction.slot(unsharded, bucket, bucket.params.index(param))
+
+    def receive(
+        self, unsharded: UnshardedGroup, bucket: Bucket, grads: Grads, leaves: Sequence[Any], references: Sequence[Any]
+    ) -> Grads:
+        """Take a bucket's unsharded gradients. Return the shards that autograd must accumulate itself, if any."""
+        group, grads = (
+            bucket.group,
+            [grad.to_dense() if grad is not None and grad.is_sparse else grad for grad in grads],
+        )
+        if torch.is_grad_enabled():
+            raise TwinshardError(
+                f"The gradients of {group.name} cannot be differentiated again, because they are summed over "
+                "ranks. Use create_graph=True only for gradients of inputs, through torch.autograd.grad."
+            )
+        if unsharded.uses_shards:
+            return self._as_shards(bucket, grads, references)
+        if group.kind == "block" and bucket.index == 0 and group.number in self._unsharded:  # The block is done.
+            self._reshard(frozenset({group.number}))
+            self._engine.observer.backward_reaches(None)
+        # Buckets go from last to first on every rank, also on one whose graph does not reach the last.
+        key = (unsharded, graph_task_id())
+        for skipped in reversed(unsharded.buckets[bucket.index + 1 : self._last_reduced.get(key)]):
+            self._reduction.add(unsharded, skipped, [None] * len(skipped.params))
+        self._last_reduced[key] = bucket.index
+
+        wanted = [will_accumulate(leaf) for leaf in leaves]
+        grads = [None if wants is False else grad for grad, wants in zip(grads, wanted, strict=True)]
+        if None in wanted or any(has_gradient_hooks(param.parameter) for param in bucket.params):
+            return self._reduction.reduce_now(unsharded, bucket, grads)
+        self._reduction.add(unsharded, bucket, grads)
+        return [None] * len(grads)
+
+    @uncompiled(callees=True)
+    def end(self, *, failed: bool) -> None:
+        """Reshard, set `.grad`, and leave the engine idle. Only the first call does anything."""
+        engine = self._engine
+        if engine.backward is not self:
+            return
+        try:
+            self._reshard(self._unsharded & frozenset(engine.weights.unsharded))
+            engine.observer.backward_reaches(None)
+            # A failed pass is already raising its own error.
+            with profiler_range("end", "backward"), suppress(RankMismatchError) if failed else nullcontext():
+                self._reduction.end(failed=failed)
+        except BaseException:
+            failed = True
+            raise
+        finally:
+            engine.backward = None
+            try:
+                if failed and engine.guard.forward_thread is None:
+                    engine.reset()
+            finally:
+                engine.guard.backward_thread = None
+        engine.weights.order.visit(None, backward=True)
+        if engine.is_idle:
+            engine.executor.shrink_to_two_buffers()
+            if not engine.structure.blocks:  # Its buffers hold the whole model, which is not ours to keep.
+                engine.free_memory()
+        engine.observer.backward_ends(syncing=engine.grad_sync.reduce_scatter)
+
+    def _begin(self, thread: int) -> None:
+        engine = self._engine
+        engine.guard.begin_backward()
+        # Autograd calls this back after a backward that succeeds, and drops it after one that fails.
+        succeed = partial(self.end, failed=False)
+        weakref.finalize(succeed, self.end, failed=True).atexit = False
+        call_after_backward(succeed)
+        engine.backward, engine.thread = self, thread
+        engine.weights.unpin()
+        engine.accumulation.follow_user(engine.checker)
+        engine.observer.backward_reaches(None)
+        if not engine.weights.uses_shards:
+            try:
+                engine.checker.before_backward(engine.weights.in_use)
+            except TwinshardError:
+                engine.accumulation.local_sums.clear()  # They may belong to gradients that the user has edited.
+                raise
+
+    def _reshard(self, groups: GroupSet) -> None:
+        self._unsharded -= groups
+        self._engine.weights.reshard(groups)
+
+    def _as_shards(self, bucket: Bucket, grads: Grads, references: Sequence[Any]) -> Grads:
+        """A lone rank's gradients become `.grad` as they are, unless something else holds their memory too."""
+        divisor, unshared = self._reduction.divisor, unshared_gradient_references(bucket.params[0].shard.device)
+        shards: list[DTensor | None] = []
+        for param, grad, counts in zip(bucket.params, grads, references, strict=True):
+            if grad is not None and (divisor != 1 or counts not in unshared):
+                grad = grad / divisor
+            shards.append(None if grad is None else make_dtensor(grad.contiguous(), spec_of(param.parameter)))
+        return shards

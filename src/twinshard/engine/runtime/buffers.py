@@ -1,0 +1,115 @@
+"""Static buffers, and the rule that makes them safe: memory that any tensor still aliases is never overwritten."""
+
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+
+import torch
+
+from twinshard._torch import counts_references, num_references
+from twinshard.comm.messages import Message
+from twinshard.comm.transport import Transport
+from twinshard.engine.params.group import Bucket
+from twinshard.plan.operations import Resource
+
+
+class BufferView:
+    """A buffer seen as the tensors of one bucket. Its values are valid until the buffer is taken for another.
+
+    It has a storage object of its own, which only the tensors handed to the model share.
+    That storage's reference count therefore says whether any of them is still alive.
+    """
+
+    def __init__(self, bucket: Bucket, memory: torch.Tensor) -> None:
+        self.bucket, self.memory = bucket, memory
+        self.storage = memory.untyped_storage()[0 : memory.nbytes]
+        self._offsets_bytes = [slot.offset_bytes for slot in bucket.layout.slots]
+        with torch.inference_mode(False):
+            self.tensors = [
+                memory.new_empty(0, dtype=dtype).set_(self.storage, offset // dtype.itemsize, torch.Size(shape), ())
+                for offset, dtype, shape in zip(self._offsets_bytes, bucket.dtypes, bucket.shapes(), strict=True)
+            ]
+        self._num_own_references = num_references(self.storage)
+        self.was_aliased = False  # Whether an alias outlived a reshard.
+        self._own_rows: list[torch.Tensor] | None = None
+        self._message: Message | None = None
+        self._message_key: object = None
+
+    def is_aliased(self) -> bool:
+        return not counts_references(self.memory.device) or num_references(self.storage) > self._num_own_references
+
+    def own_rows(self, rank: int) -> list[torch.Tensor]:
+        """The flat part of each weight that came from this rank's shard."""
+        if self._own_rows is None:
+            self._own_rows = []
+            for slot, param in zip(self.bucket.layout.slots, self.bucket.params, strict=True):
+                chunk = self.memory[slot.offset_bytes + rank * slot.chunk_bytes :][: slot.chunk_bytes]
+                self._own_rows.append(chunk.view(param.dtype)[: param.shard.numel()])
+        return self._own_rows
+
+    def index_of(self, alias: torch.Tensor) -> int:
+        """Which of the bucket's parameters an alias starts in."""
+        return bisect_right(self._offsets_bytes, alias.storage_offset() * alias.itemsize) - 1
+
+    def message(self, transport: Transport, buffer: Resource, *, by_host: bool, fp8: Sequence[bool] = ()) -> Message:
+        """The views that a collective on this bucket needs, which are kept because making views is slow."""
+        if self._message is None or self._message_key != (transport.generation, by_host):
+            layout, dtypes = self.bucket.layout, self.bucket.dtypes
+            self._message = transport.message(layout, dtypes, self.memory, buffer.lane, by_host=by_host, fp8=fp8)
+            self._message_key = (transport.generation, by_host)
+        return self._message
+
+
+class Buffer:
+    """One allocation, and its view for each bucket that it has held."""
+
+    def __init__(self, memory: torch.Tensor) -> None:
+        self.memory = memory
+        self.views: dict[Bucket, BufferView] = {}
+        self.current: BufferView | None = None
+
+
+class BufferPool:
+    """The one owner of a model's gather buffers, reduce buffers and host-local copies.
+
+    It allocates each on first use and keeps it. Whoever frees one must first make sure that nothing will ask for its
+    contents. A collective that is still in flight keeps the memory itself alive.
+    """
+
+    def __init__(self, transport: Transport) -> None:
+        self._transport = transport
+        self.buffers: dict[Resource, Buffer] = {}
+        self.host_copies: dict[int, torch.Tensor] = {}  # By group.
+        self.num_escapes = 0
+
+    def take(self, resource: Resource, bucket: Bucket, least_bytes: int = 0) -> BufferView:
+        """Hand a buffer to `bucket`, for overwriting.
+
+        If a tensor of the last holder has escaped (as an output, on a `ctx`, in a cache), it keeps the old memory,
+        and so stays right for as long as it lives. That changes no collective, so ranks need not agree on it.
+        """
+        buffer, size_bytes = self.buffers.get(resource), bucket.layout.size_bytes
+        last = buffer.current if buffer else None
+        if last is not None and last.was_aliased:
+            # An alias that is gone by now may still be read by queued kernels, of which the schedule knows nothing.
+            self._transport.stream.follow_compute()
+            last.was_aliased = False
+        escaped = last is not None and last.is_aliased()
+        if buffer is None or escaped or buffer.memory.nbytes < size_bytes:
+            size_bytes = max(size_bytes, buffer.memory.nbytes if buffer else least_bytes)
+            buffer = self.buffers[resource] = Buffer(self._transport.allocate(size_bytes))
+            self.num_escapes += escaped
+        if bucket not in buffer.views:
+            buffer.views[bucket] = BufferView(bucket, buffer.memory)
+        buffer.current = buffer.views[bucket]
+        return buffer.current
+
+    def host_copy(self, group: int, size_bytes: int) -> torch.Tensor:
+        """Where a group stays sharded within the host, as with FSDP2's `reshard_after_forward=N`."""
+        if group not in self.host_copies:
+            self.host_copies[group] = self._transport.allocate(size_bytes)
+        return self.host_copies[group]
+
+    def free(self, chosen: Callable[[Resource], bool], *, host_copies: bool = False) -> None:
+        self.buffers = {resource: buffer for resource, buffer in self.buffers.items() if not chosen(resource)}
+        if host_copies:
+            self.host_copies.clear()

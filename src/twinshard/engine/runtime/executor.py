@@ -1,0 +1,110 @@
+"""The executor: issues the schedule's operations, and their waits, on real streams and buffers."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+
+import torch
+
+from twinshard.comm.messages import packed_chunks
+from twinshard.comm.streams import Event
+from twinshard.comm.transport import Transport
+from twinshard.engine.params.group import ParamGroup
+from twinshard.engine.runtime.buffers import BufferPool, BufferView
+from twinshard.plan.buffers import NUM_BUFFERS
+from twinshard.plan.operations import Operation, Resource
+from twinshard.plan.schedule import Finish, GroupSet, State, Trigger, advance
+
+
+class Executor:
+    """Owns the schedule's state and the collectives in flight, and places the waits between the streams."""
+
+    def __init__(self, groups: Sequence[ParamGroup], transport: Transport, pool: BufferPool, *, fp8: bool) -> None:
+        self._groups, self._transport, self._pool, self._fp8 = groups, transport, pool, fp8
+        self.state = State()
+        self._in_flight: deque[Event] = deque()
+        self._interrupted = False
+
+    def run(self, trigger: Trigger, collective: Callable[[], Event] | None = None) -> tuple[Operation, ...]:
+        """Issue the operations for `trigger`. If one of them moves gradients, `collective` starts it."""
+        self._recover()
+        # Ctrl-C or an out-of-memory error can stop this halfway, and the state then claims gathers that never ran.
+        self._interrupted = True
+        self.state, operations = advance(self.state, trigger)
+        for operation in operations:
+            if operation.is_transfer:
+                if operation.waits:
+                    self._transport.stream.follow_compute()
+                self._in_flight.append(collective() if collective else self._all_gather(operation))
+            elif operation.waits:
+                self._transport.wait(self._in_flight[operation.waits - 1])
+                for _ in range(operation.waits):
+                    self._in_flight.popleft()
+        self._interrupted = False
+        return operations
+
+    def weights_of(self, group: ParamGroup) -> BufferView:
+        buffer = self.state.buffer_of(group.number)
+        view = self._pool.buffers[buffer].current if buffer else None
+        assert view is not None and view.bucket is group.weights, f"{group.name} is not gathered"
+        return view
+
+    def kept(self) -> GroupSet:
+        """The groups of which a copy exists that a pass could reuse."""
+        self._recover()
+        return self.state.kept()
+
+    def lossy(self, group: ParamGroup) -> list[bool]:
+        """Which of a group's parameters are all-gathered in fp8."""
+        fp8 = self._fp8 and group.kind == "block"
+        return [fp8 and len(param.shape) > 1 and param.dtype.is_floating_point for param in group.params]
+
+    def own_rows(self, group: ParamGroup) -> Iterable[torch.Tensor]:
+        """The flat part of each gathered weight, or else of its host-local copy, that came from this rank."""
+        rank, route, bucket = self._transport.rank, self._transport.route, group.weights
+        if self.state.buffer_of(group.number) is not None:
+            return self.weights_of(group).own_rows(rank)
+        pack = self._pool.host_copies[group.number].view(route.num_hosts, -1)[rank // route.ranks_per_host]
+        chunks = packed_chunks(pack, bucket.layout, bucket.dtypes, self.lossy(group))
+        return (chunk[: param.shard.numel()] for chunk, param in zip(chunks, group.params, strict=True))
+
+    def arrange(self, resident: GroupSet, host_local: GroupSet) -> None:
+        """Change which groups keep their weights. No group may be unsharded."""
+        if (resident, host_local) != (self.state.resident, self.state.host_local):
+            self.discard(lambda resource: resource.kind in ("gather", "resident"))
+            self.state = self.state._replace(resident=resident, host_local=host_local)
+
+    def discard(self, chosen: Callable[[Resource], bool]) -> None:
+        """Forget every gathered copy, and free the chosen buffers. No group may be unsharded."""
+        self.run(Finish())
+        self.state = State(self.state.resident, self.state.host_local)
+        self._pool.free(chosen, host_copies=True)
+
+    def shrink_to_two_buffers(self) -> None:
+        """Free the gather buffers that were added while more than two blocks were unsharded at once."""
+        if len(self.state.pool) > NUM_BUFFERS:
+            self.state = self.state._replace(pool=tuple(entry for entry in self.state.pool if entry[0] < NUM_BUFFERS))
+            self._pool.free(lambda resource: resource.kind == "gather" and resource.number >= NUM_BUFFERS)
+
+    def _all_gather(self, operation: Operation) -> Event:
+        assert operation.group is not None and operation.buffer is not None
+        group, buffer, transport = self._groups[operation.group], operation.buffer, self._transport
+        # A gather buffer serves any block, so it starts at the size of the largest.
+        is_new = buffer.kind == "gather" and buffer not in self._pool.buffers
+        view = self._pool.take(buffer, group.weights, self._largest_bytes() if is_new else 0)
+        keeps_copy = group.number in self.state.host_local
+        by_host = keeps_copy or transport.route.two_level_gathers
+        message = view.message(transport, buffer, by_host=by_host, fp8=self.lossy(group))
+        copy = self._pool.host_copy(group.number, message.stage[0].nbytes) if keeps_copy else None
+        shards = [param.shard for param in group.params] if operation.kind == "gather" else None
+        return transport.gather(group.name, message, shards, copy)
+
+    def _largest_bytes(self) -> int:
+        return max(each.weights.layout.size_bytes for each in self._groups if each.number not in self.state.resident)
+
+    def _recover(self) -> None:
+        """After an interrupted `run`, wait for what was issued, and trust no gathered copy."""
+        if self._interrupted:
+            if self._in_flight:
+                self._transport.wait(self._in_flight[-1])
+                self._in_flight.clear()
+            self.state, self._interrupted = State(self.state.resident, self.state.host_local), False

@@ -1,0 +1,267 @@
+"""The hook through which every module with parameters is called, and the state that one model's hooks share.
+
+FSDP registers forward hooks. Ours takes the place of the module's whole call instead. So it encloses the user's
+hooks, whenever they were registered, and it leaves `forward` and the module's class to other libraries.
+"""
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from threading import get_ident
+from typing import Any, Self
+
+import torch
+from torch import nn
+
+from twinshard._torch import (
+    CALL_ATTRIBUTE,
+    FSDP_MANAGED_FLAGS,
+    compiled_inner,
+    graph_break,
+    pop_saved_tensor_hooks,
+    saved_tensor_hooks_in_force,
+    stock_call,
+    take_compiled_call,
+    tree_map_only,
+    uncompiled,
+)
+from twinshard.engine.params.blocks import has_parameters
+from twinshard.engine.params.full import FullParams
+from twinshard.engine.runtime.accumulation import GradSync
+from twinshard.engine.runtime.build import ShardConfig, build_engine
+from twinshard.engine.runtime.engine import Engine
+from twinshard.engine.runtime.forward import ModuleInfo, call, call_linear
+from twinshard.engine.runtime.guard import Guard
+from twinshard.engine.runtime.linear import is_large
+from twinshard.engine.runtime.saved import SavedTensorHooks
+from twinshard.errors import TwinshardError
+
+
+class ModelState:
+    """One sharded model, from its root module down. It outlives the engine, which is rebuilt when the model changes."""
+
+    def __init__(self, root: "ModuleHook") -> None:
+        self.root, self.grad_sync, self.guard = root, GradSync(), Guard()
+        self.full_params: FullParams | None = None  # While the model is inside `gathered`.
+
+    @property
+    def engine(self) -> Engine | None:
+        return self.root.info.engine if self.root.info else None
+
+    def configs(self) -> dict[nn.Module, ShardConfig]:
+        return {hook.module: hook.config for hook in self.root.below() if hook.config is not None}
+
+    def build_engine(self) -> None:
+        infos = build_engine(self.root.module, self.configs(), self.grad_sync, self.guard)
+        for hook in self.root.below():
+            hook.attach(infos[hook.module])
+
+    @uncompiled(callees=True)
+    def begin_pass(self) -> None:
+        """Take the model for this thread, and undo what an interrupted pass has left."""
+        self.guard.begin_forward()
+        if (engine := self.engine) is not None:
+            while SavedTensorHooks.in_force(engine.weights.unsharded):
+                pop_saved_tensor_hooks()
+            if engine.backward is not None:  # It has failed, and autograd has not let go of it yet.
+                engine.backward.end(failed=True)
+            if engine.call_depth or engine.weights.unsharded.keys() != engine.weights.pinned:
+                engine.reset()
+
+    @uncompiled(callees=False)
+    def run_pass(self, work: Callable[..., Any], *args: Any) -> Any:
+        """However `work` ends, this leaves the shards in their modules, and the model free for another thread."""
+        guard, thread, hooks = self.guard, get_ident(), saved_tensor_hooks_in_force()
+        try:
+            self.begin_pass()
+            return work(*args)
+        except BaseException:
+            if guard.forward_thread == thread:
+                self._abandon_pass(hooks)
+            raise
+        finally:
+            if guard.forward_thread == thread:
+                guard.forward_thread = None
+
+    def reshard(self) -> None:
+        """Make sure that the modules hold their shards, unless a pass that is running calls this."""
+        if (engine := self.engine) is not None:
+            engine.weights.unpin() if self.guard.is_inside() else self.run_pass(engine.weights.unpin)
+
+    @contextmanager
+    def gathered(self) -> Iterator[None]:
+        """Put full parameters in the modules, and take the hooks out, so that the model runs as if unsharded."""
+        self.reshard()
+        engine = self.root.ready_info().engine
+        if not engine.is_idle:
+            raise TwinshardError("gathered() cannot start inside a forward or backward pass. Enter it between passes.")
+        engine.checker.confirm("enter gathered()", wait=True)
+        full = FullParams(engine.structure.params.values())
+        # The hooks that can begin a call stay where they have to put casts in place.
+        casting = [hook for hook in self.root.below() if full.to_cast and hook.info and hook.info.has_blocks]
+        removed = [(hook.module, CALL_ATTRIBUTE) for hook in set(self.root.below()) - {self.root, *casting}]
+        # Without this flag, `generate` does not keep the ranks in step.
+        removed += [(module, FSDP_MANAGED_FLAGS[0]) for module in self.root.module.modules()]
+        values = [(module, name, vars(module).pop(name)) for module, name in removed if name in vars(module)]
+        try:
+            self.full_params = full
+            with full.installed():
+                yield
+        finally:
+            self.full_params = None
+            for module, name, value in values:
+                vars(module)[name] = value
+        full.write_back(engine.options.mesh, engine.transport)
+
+    @uncompiled(callees=True)
+    def _abandon_pass(self, hooks_before: object) -> None:
+        while saved_tensor_hooks_in_force() not in (hooks_before, None):
+            pop_saved_tensor_hooks()
+        if self.engine is not None and self.full_params is None:
+            self.engine.reset()
+
+
+class ModuleHook:
+    """Stands in for one module's call, from `shard` until the module is freed."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        self.config: ShardConfig | None = None  # The root and the blocks have one.
+        self.model = ModelState(self)
+        self.compiled: Callable[..., Any] | None = None
+        self.attach(None)
+
+    @classmethod
+    def of(cls, module: nn.Module) -> "ModuleHook | None":
+        hook = vars(module).get(CALL_ATTRIBUTE)
+        return hook if isinstance(hook, ModuleHook) else None
+
+    @classmethod
+    def install(cls, module: nn.Module) -> "ModuleHook":
+        hook = cls.of(module) or vars(module).setdefault(CALL_ATTRIBUTE, cls(module))
+        # `module.compile()` bound the call that this replaces, so run it from in here.
+        hook.compiled = take_compiled_call(module) or hook.compiled
+        return hook
+
+    def attach(self, info: ModuleInfo | None) -> None:
+        """Without `info`, the next call builds an engine."""
+        self.info = info
+        self._always_enters = info is None or info.has_blocks or self.config is not None
+        weight = info.linear_weight if info and not info.engine.weights.uses_shards else None
+        self._is_large_linear = weight is not None and is_large(weight.shape)
+
+    def below(self) -> Iterator["ModuleHook"]:
+        """This hook and those of its submodules, made if need be. A module on another mesh is another model."""
+        # Where `torch.compile` has wrapped a block, unsharding around the wrapper keeps the graph inside it whole.
+        wrapped = compiled_inner(self.module)
+        inner = None if wrapped is None else ModuleHook.of(wrapped)
+        if inner and inner.config and inner.config.is_block:
+            self.config, inner.config = inner.config, None
+        yield self
+        assert self.model.root.config is not None
+        for child in self.module.children():
+            if has_parameters(child):
+                hook = ModuleHook.install(child)
+                if hook.config is None or hook.config.options.mesh == self.model.root.config.options.mesh:
+                    hook.model = self.model
+                    yield from hook.below()
+
+    def become_root(self) -> None:
+        if self.model.root is not self:
+            self.model = ModelState(self)
+        for hook in self.below():
+            hook.attach(None)
+
+    @uncompiled(callees=True)
+    def ready_info(self, *, keep_pinned: bool = False) -> ModuleInfo:
+        """Build the model's engine if it has none, or if the model has changed shape. All ranks do so together."""
+        if self.info is not None:
+            engine = self.info.engine
+            if not keep_pinned:
+                engine.weights.unpin()
+            if not engine.is_idle or not engine.structure.is_outdated():
+                return self.info
+        self.attach(None)
+        self.model.build_engine()
+        if self.info is None:
+            raise TwinshardError(
+                f"This {type(self.module).__name__} is no longer part of a sharded model. Call twinshard.shard on it."
+            )
+        return self.info
+
+    @uncompiled(callees=False)
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            if not self._always_enters:
+                return stock_call(self.module, *args, **kwargs)
+            graph_break()
+        info, is_inside = self.info, self.model.guard.is_inside()
+        if info is None or self._always_enters or not info.groups <= info.engine.weights.in_use:
+            return self._enter(args, kwargs) if is_inside else self.model.run_pass(self._enter_first, args, kwargs)
+        if not is_inside and not info.groups <= info.engine.weights.pinned:  # Another thread has unsharded them.
+            return self.model.run_pass(self._enter_first, args, kwargs)
+        # This is the usual case: a layer within a block, whose weights the block's call has unsharded.
+        weight = info.linear_weight
+        if weight and (self._is_large_linear or info.engine.saved_matmuls) and len(args) == 1 and not self.compiled:
+            output = call_linear(info, weight, args[0])
+            if output is not None:
+                return output
+        return self._call_module(*args, **kwargs)
+
+    @uncompiled(callees=False)
+    def _call_module(self, *args: Any, **kwargs: Any) -> Any:
+        if self.compiled is not None:
+            return self.compiled(*args, **kwargs)
+        return stock_call(self.module, *args, **kwargs)
+
+    @uncompiled(callees=False)
+    def _enter_first(self, args: Any, kwargs: Any) -> Any:
+        """Scripts rely on FSDP2's root to move their inputs to the current GPU."""
+        config = self.config if self is self.model.root else None
+        if config and config.is_drop_in and config.options.mesh.device_type != "cpu":
+            args, kwargs = _converted((args, kwargs), config.options.mesh.device_type)
+        return self._enter(args, kwargs)
+
+    @uncompiled(callees=False)
+    def _enter(self, args: Any, kwargs: Any) -> Any:
+        args, kwargs = self.cast_inputs((args, kwargs))
+        if self.model.full_params is not None:
+            return self.cast_output(self.model.full_params.call(self._call_module, args, kwargs))
+        return self.cast_output(call(self.ready_info(), self._call_module, args, kwargs))
+
+    @uncompiled(callees=True)
+    def cast_inputs(self, inputs: Any) -> Any:
+        options = self.config and self.config.options
+        casts = options and options.param_dtype and options.cast_inputs
+        return _converted(inputs, options.param_dtype) if options and casts else inputs
+
+    @uncompiled(callees=True)
+    def cast_output(self, output: Any) -> Any:
+        dtype = self.config and self.config.options.output_dtype
+        return _converted(output, dtype) if dtype else output
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """The copy of a part, such as a head, works once it is put into the model."""
+        twin, root = type(self)(memo[id(self.module)]), self.model.root
+        memo[id(self)] = twin
+        twin.model = copy.deepcopy(root, memo).model if id(root.module) in memo else self.model
+        twin.config = copy.deepcopy(self.config, memo)
+        return twin
+
+    def __reduce__(self) -> Any:
+        raise TwinshardError("A part of a sharded model cannot be pickled. Save its state_dict() instead.")
+
+
+def state_of(model: nn.Module) -> ModelState:
+    """The state of the sharded model that `model` is, belongs to, or wraps."""
+    hook = next((hook for module in model.modules() if (hook := ModuleHook.of(module))), None)
+    if hook is None:
+        raise TwinshardError(f"This {type(model).__name__} is not sharded. Call twinshard.shard(model) first.")
+    return hook.model
+
+
+@uncompiled(callees=True)
+def _converted(tree: Any, to: Any) -> Any:
+    """Move all tensors in `tree` to a device, or cast its floating-point tensors to a dtype."""
+    moves = not isinstance(to, torch.dtype)
+    return tree_map_only(torch.Tensor, lambda each: each.to(to) if moves or each.is_floating_point() else each, tree)

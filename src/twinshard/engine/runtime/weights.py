@@ -1,0 +1,97 @@
+"""Unshards and reshards parameter groups, for any number of callers at once."""
+
+import weakref
+from collections.abc import Callable
+
+import torch
+from torch import nn
+
+from twinshard._torch import profiler_range, uncompiled
+from twinshard.engine.params.group import ParamGroup, ShardedParam
+from twinshard.engine.runtime.checks import WRITTEN_IN_FORWARD, Checker
+from twinshard.engine.runtime.executor import Executor
+from twinshard.engine.runtime.unsharded import GradientSink, UnshardedGroup
+from twinshard.errors import TwinshardError
+from twinshard.plan.order import BlockOrder
+from twinshard.plan.schedule import GroupSet, Unshard
+
+
+class Weights:
+    """Owns the groups that are unsharded now. One stays so until each `unshard` of it has had its `reshard`."""
+
+    def __init__(
+        self,
+        groups: list[ParamGroup],
+        executor: Executor,
+        checker: Checker,
+        reduce_dtype: torch.dtype | None,
+        *,
+        uses_shards: bool,
+    ) -> None:
+        self._groups, self._executor, self._checker, self._reduce_dtype = groups, executor, checker, reduce_dtype
+        self.uses_shards = uses_shards  # On one rank the shards can be the weights, and nothing is gathered.
+        self.unsharded: dict[int, UnshardedGroup] = {}
+        self.in_use: GroupSet = frozenset()  # The keys of `unsharded`, for quick comparison.
+        self.pinned: GroupSet = frozenset()  # The groups that the user has unsharded with `module.unshard()`.
+        self.order = BlockOrder([group.number for group in groups if group.kind == "block"])
+        self.latest_graph: Callable[[], object] = lambda: None  # It gives None once the last forward's graph is gone.
+
+    @uncompiled(callees=True)
+    def unshard(self, numbers: GroupSet, sink: Callable[[], GradientSink], *, backward: bool, prefetch: bool) -> None:
+        """All-gather the groups that no buffer holds, prefetch the next blocks, and put the weights in place."""
+        new = tuple(sorted(numbers - self.in_use))
+        if new and not self.uses_shards:
+            if not self._checker.unverified.isdisjoint(new):  # The call that began this pass reaches outside itself.
+                self._checker.before_forward(self.in_use, None)
+            for number in new:
+                if self._groups[number].kind == "block":
+                    self.order.visit(number, backward=backward)
+            upcoming = self.order.upcoming(backward=backward) if prefetch else ()
+            with profiler_range("wait for", self._groups[new[-1]].name):
+                self._executor.run(Unshard(new, upcoming, self.in_use))
+        for number in new:
+            group = self._groups[number]
+            buckets = group.grad_buckets(self._reduce_dtype, split=not self.uses_shards)
+            buckets = () if torch.is_inference_mode_enabled() else buckets
+            view = None if self.uses_shards else self._executor.weights_of(group)
+            self.unsharded[number] = UnshardedGroup(group, view, buckets, sink)
+            if buckets:
+                self.latest_graph = weakref.ref(self.unsharded[number])
+        self.in_use = frozenset(self.unsharded)
+        for number in numbers:
+            self.unsharded[number].num_users += 1
+
+    @uncompiled(callees=True)
+    def reshard(self, numbers: GroupSet, *, check: bool = False) -> None:
+        """Put the shards back. The buffers keep their contents. With `check`, a write to them is an error."""
+        edited: ShardedParam | None = None
+        for number in sorted(numbers):
+            unsharded = self.unsharded[number]
+            unsharded.num_users -= 1
+            if unsharded.num_users:
+                continue
+            view, moved = unsharded.view, unsharded.moved()
+            edited = self.unsharded.pop(number).reshard(moved) or edited
+            self.in_use = frozenset(self.unsharded)
+            if view is not None:
+                view.was_aliased |= view.is_aliased()
+                if check and edited is None:
+                    self._checker.expect_unwritten(unsharded.group, moved)
+        if check and edited is not None:
+            self._checker.drop_all(self.in_use)
+            raise TwinshardError(WRITTEN_IN_FORWARD.format(edited.name))
+
+    def unpin(self) -> None:
+        if self.pinned:
+            numbers, self.pinned = self.pinned, frozenset()
+            self.reshard(numbers, check=True)
+
+    def reset(self) -> None:
+        """Put all shards back, whatever state an interrupted `unshard` or `reshard` has left."""
+        self.unsharded.clear()
+        self.in_use = self.pinned = frozenset()
+        for group in self._groups:
+            for param in group.params:
+                for table, key in param.bindings:
+                    if not isinstance(table.get(key), nn.Parameter | None):
+                        table[key] = param.parameter

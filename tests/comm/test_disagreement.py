@@ -1,0 +1,161 @@
+"""Ranks that disagree get a prompt error that says where each one was, before any update."""
+
+import logging
+import os
+import signal
+from datetime import timedelta
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+
+import twinshard
+from tests.parity import Case, Net, sharded, tokens
+from tests.pool import DEVICE, Pool, run
+from twinshard.comm import watchdog
+from twinshard.comm.groups import collect
+from twinshard.errors import RankMismatchError
+
+
+def _different_set_up():
+    model = Net()
+    if dist.get_rank() == 2:
+        model.blocks[3].up = nn.Linear(10, 20)
+    with pytest.raises(RankMismatchError, match=r"rank 0 has blocks.3.up.weight \(19, 10\).*rank 2 has .*\(20, 10\)"):
+        twinshard.shard(model)
+    with pytest.raises(RankMismatchError, match="rank 0 has recompute=0, where rank 1 has recompute=1"):
+        twinshard.shard(Net(), recompute=dist.get_rank())
+
+
+def test_different_models_or_options():
+    run(3, _different_set_up)
+
+
+def _failure_of(program):
+    watchdog.TICK_SECONDS = 0.03
+    with pytest.raises(RankMismatchError) as caught:
+        program()
+    return str(caught.value)
+
+
+def _different_blocks():
+    class Skipping(Case):
+        def body(self, net, x, step):
+            for number in [0, 1, 3, 4] if dist.get_rank() else [0, 2, 3, 4]:
+                x = net.blocks[number](x)
+            return x
+
+    sharded(Skipping())(tokens()).backward()
+
+
+def _different_frozen_layers():
+    model = sharded()
+    model.blocks[2].get_parameter("up.weight" if dist.get_rank() else "down.weight").requires_grad_(False)
+    model(tokens()).backward()
+
+
+def _different_models_called():
+    teacher, student = sharded(), sharded()
+    with torch.no_grad():
+        (teacher if dist.get_rank() else student)(tokens())
+
+
+@pytest.mark.parametrize(
+    ("program", "words"),
+    [
+        (_different_blocks, ["rank 0: 'reduce blocks.2", "rank 1, 2: '", "test_disagreement.py:"]),
+        (_different_frozen_layers, ["reduce blocks.2 (2 trained parameters"]),
+        (_different_models_called, ["of model 1", "of model 2"]),
+    ],
+)
+def test_different_work(program, words):
+    with Pool(3) as pool:
+        for message in pool.run(_failure_of, program, seconds=60):
+            assert all(word in message for word in words), message
+
+
+ENDINGS = {
+    "barrier": lambda model: dist.barrier(),
+    "all_reduce": lambda model: dist.all_reduce(torch.ones(1)),
+    "full_tensor": lambda model: model.head.weight.full_tensor(),
+    "clip_grad_norm_": lambda model: nn.utils.clip_grad_norm_(model.parameters(), 1.0),
+}
+
+
+def _one_more_batch(ending):
+    watchdog.TICK_SECONDS = 0.03
+    model = sharded()
+    for _ in range(2):
+        model(tokens()).backward()
+    if dist.get_rank():
+        with pytest.raises(RuntimeError):  # its collective breaks when rank 0 has given up
+            ENDINGS[ending](model)
+        return
+    message = _failure_of(lambda: model(tokens()).backward())
+    assert "waiting for each other" in message and "rank 1: 'end backward" in message, message
+    assert f'"{ending}": lambda' in message and "model(tokens())" in message, message
+    os._exit(0)
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="an NCCL collective does not block the host, so it proves nothing")
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_a_rank_with_one_more_batch(ending):
+    with Pool(2) as pool:
+        assert pool.run(_one_more_batch, ending, may_die=True, seconds=30) == [None, None]
+
+
+def _impatient_model():
+    return sharded(mesh=DeviceMesh.from_group(dist.new_group(timeout=timedelta(seconds=4)), DEVICE))
+
+
+def _one_more_batch_without_proof(folder):
+    watchdog.TICK_SECONDS = 0.03
+    logging.getLogger("twinshard").addHandler(logging.FileHandler(folder / "log"))
+    process = collect(os.getpid(), dist.group.WORLD)[1]
+    model = _impatient_model()
+    model(tokens()).backward()
+    if dist.get_rank():
+        twinshard.save(folder / "checkpoint", model)
+    message = _failure_of(lambda: model(tokens()).backward())
+    os.kill(process, signal.SIGKILL)
+    return message
+
+
+def test_a_stall_without_proof_is_logged_once_and_raised_at_the_timeout(tmp_path):
+    with Pool(2) as pool:
+        message, _ = pool.run(_one_more_batch_without_proof, tmp_path, may_die=True, seconds=30)
+    log = (tmp_path / "log").read_text()
+    assert "timeout" in message and log.count("waiting for others") == 1, log
+    for text in (message, log):
+        assert "twinshard.save(" in text and "model(tokens())" in text, text
+
+
+def _dying(how):
+    # A stopped rank's sockets and pipes stay open, as behind a cut link.
+    model = _impatient_model() if how == signal.SIGSTOP else sharded()
+    model(tokens()).backward()
+    if dist.get_rank() == 1:
+        model.blocks[2].register_forward_hook(lambda *_: os.kill(os.getpid(), how))
+    model(tokens()).backward()
+
+
+def test_a_dead_rank():
+    with Pool(3) as pool:
+        first, dead, last = pool.run(_failure_of, partial(_dying, signal.SIGKILL), may_die=True, seconds=30)
+    assert dead is None and "probably died" in first and "probably died" in last
+
+
+def _outlasting_a_stopped_rank():
+    process = collect(os.getpid(), dist.group.WORLD)[1]
+    message = _failure_of(partial(_dying, signal.SIGSTOP))
+    os.kill(process, signal.SIGKILL)
+    return message
+
+
+def test_a_rank_that_stays_stopped_is_named_at_the_timeout():
+    with Pool(2) as pool:
+        message, _ = pool.run(_outlasting_a_stopped_rank, may_die=True, seconds=30)
+    assert "timeout" in message and "rank 1: no report" in message, message
