@@ -12,7 +12,8 @@ from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata
 from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, WriteItem, WriteItemType
 
 from twinshard.checkpoint import writer
-from twinshard.comm import channel, rendezvous, watchdog
+from twinshard.comm import channel, rendezvous
+from twinshard.comm.health import watchdog
 
 HEADER = ["ranks", "sockets", "requests at start", "on rank 0", "requests when idle", "calls to index a matrix"]
 TIMEOUT = timedelta(minutes=1)

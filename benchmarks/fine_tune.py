@@ -19,10 +19,10 @@ from transformers import AutoModelForCausalLM
 
 import twinshard
 from twinshard.api import start_ranks
-from twinshard.cli.train import loop
-from twinshard.cli.train.config import parse
-from twinshard.cli.train.corpus import Corpus, Order
 from twinshard.comm import links, transport
+from twinshard.data.corpus import Corpus, Order
+from twinshard.train import loop
+from twinshard.train.config import parse
 
 NUM_STEPS, BATCH_SIZE, TOLERANCE = 6, 8, 1e-3
 OPTIONS = f"--steps {NUM_STEPS} --batch-size {BATCH_SIZE} --seq-len 32 --dtype float32 --warmup 0 --decay constant"

@@ -25,13 +25,14 @@ import torch
 from transformers import LlamaConfig
 
 import twinshard
-from twinshard.cli.bench import models
-from twinshard.cli.bench.contenders import BY_NAME, Settings
-from twinshard.cli.bench.gauges import release_memory, timed
-from twinshard.cli.bench.results import aligned
-from twinshard.cli.bench.stub import emulated_ranks
-from twinshard.cli.bench.wires import Cluster
+from twinshard.bench import models
+from twinshard.bench.contenders import BY_NAME, Settings
+from twinshard.bench.gauges import release_memory, timed
+from twinshard.bench.results import aligned
+from twinshard.bench.stub import emulated_ranks
+from twinshard.plan.network import Cluster
 from twinshard.plan.shapes import SHAPES, llama
+from twinshard.tuning.models import blank as blank_model
 
 CPU = torch.device("cpu")
 CLUSTER = Cluster(ranks_per_host=8, host_gbps=1, fabric_gbps=1, host_us=0, fabric_us=0)
@@ -41,7 +42,7 @@ BATCHES = [{"input_ids": TOKENS, "labels": TOKENS}]
 
 
 def blank(shape):
-    return models.blank(partial(models.causal_model, LlamaConfig(**shape, use_cache=False)), CPU)
+    return blank_model(partial(models.causal_model, LlamaConfig(**shape, use_cache=False)), CPU)
 
 
 def set_up_seconds(shape):

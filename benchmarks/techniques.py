@@ -10,12 +10,12 @@ from dataclasses import replace
 import torch
 from validate_published import ROWS, as_published, profile_of
 
-from twinshard.cli.plan.estimate import estimate
-from twinshard.cli.plan.hardware import GPUS
-from twinshard.cli.plan.traffic import Sharding
+from twinshard.plan.hardware import GPUS
 from twinshard.plan.planner import choose_plan
 from twinshard.plan.simulator import simulate
 from twinshard.plan.sizes import parse_budget
+from twinshard.tuning.estimate import estimate
+from twinshard.tuning.traffic import Sharding
 
 ROW, A100 = ROWS[-1], GPUS["a100"]
 BF16 = {"reduce_dtype": torch.bfloat16}

@@ -14,8 +14,8 @@ from pathlib import Path
 
 from transformers import AutoTokenizer
 
-from twinshard.cli.train.corpus import Corpus, prepare
-from twinshard.cli.train.tokens import BYTES, byte_tokenizer
+from twinshard.data.corpus import Corpus, prepare
+from twinshard.data.tokens import BYTES, byte_tokenizer
 
 
 def main() -> None:

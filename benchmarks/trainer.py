@@ -19,12 +19,13 @@ import transformers
 
 import twinshard
 from twinshard.api import start_ranks
-from twinshard.cli.bench import models
-from twinshard.cli.bench.contenders import BY_NAME, Settings
-from twinshard.cli.bench.gauges import release_memory, timed
-from twinshard.cli.bench.results import aligned
+from twinshard.bench import models
+from twinshard.bench.contenders import BY_NAME, Settings
+from twinshard.bench.gauges import release_memory, timed
+from twinshard.bench.results import aligned
 from twinshard.cli.launch import launch
 from twinshard.plan.shapes import llama
+from twinshard.tuning.models import blank
 
 NUM_WARM_UP = 2
 SHAPE = llama(layers=8, hidden=768, intermediate=2048, heads=12, key_value_heads=4, vocab=4096)
@@ -54,7 +55,7 @@ class TakingTurns(transformers.TrainerCallback):
 
 def sharded(name, device):
     shape = transformers.LlamaConfig(**SHAPE, use_cache=False)
-    return BY_NAME[name](models.blank(partial(models.causal_model, shape), device), Settings(), device)
+    return BY_NAME[name](blank(partial(models.causal_model, shape), device), Settings(), device)
 
 
 def measure(name, num_steps, device, folder):

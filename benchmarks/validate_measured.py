@@ -18,20 +18,21 @@ import torch.distributed as dist
 from transformers import AutoConfig
 
 from twinshard.api import start_ranks
-from twinshard.cli.bench import models
-from twinshard.cli.bench.contenders import BY_NAME, Settings
-from twinshard.cli.bench.gauges import peak_memory, release_memory, timed
-from twinshard.cli.bench.race import announce
-from twinshard.cli.bench.results import aligned
-from twinshard.cli.bench.wires import Cluster
+from twinshard.bench import models
+from twinshard.bench.contenders import BY_NAME, Settings
+from twinshard.bench.gauges import peak_memory, release_memory, timed
+from twinshard.bench.race import announce
+from twinshard.bench.results import aligned
 from twinshard.cli.launch import launch
-from twinshard.cli.plan.dry_run import Batch, profile
-from twinshard.cli.plan.estimate import estimate
-from twinshard.cli.plan.hardware import Hardware
-from twinshard.cli.plan.traffic import Sharding
 from twinshard.comm import groups
+from twinshard.plan.hardware import Hardware
+from twinshard.plan.network import Cluster
 from twinshard.plan.shapes import llama
 from twinshard.plan.simulator import simulate
+from twinshard.tuning.dry_run import Batch, profile
+from twinshard.tuning.estimate import estimate
+from twinshard.tuning.models import blank
+from twinshard.tuning.traffic import Sharding
 
 CPU = torch.device("cpu")
 LINKS_GBPS = (1, 3, 8)  # shared by both directions
@@ -95,7 +96,7 @@ def measure_hardware(gbps):
 
 
 def measure_run(shape, num_tokens, settings):
-    contender = BY_NAME["twinshard"](models.blank(partial(models.causal_model, shape), CPU), settings, CPU)
+    contender = BY_NAME["twinshard"](blank(partial(models.causal_model, shape), CPU), settings, CPU)
     tokens = torch.randint(64, (1, num_tokens))
     step = partial(contender.step, [{"input_ids": tokens, "labels": tokens}])
     for _ in range(2):

@@ -15,13 +15,13 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from twinshard.cli.bench.models import find_shape
-from twinshard.cli.plan.dry_run import Batch, profile
-from twinshard.cli.plan.estimate import estimate
-from twinshard.cli.plan.hardware import GPUS, Effort
-from twinshard.cli.plan.traffic import Sharding
+from twinshard.bench.models import find_shape
 from twinshard.plan.choices import BlockPlan, Plan
+from twinshard.plan.hardware import GPUS, Effort
 from twinshard.plan.simulator import simulate
+from twinshard.tuning.dry_run import Batch, profile
+from twinshard.tuning.estimate import estimate
+from twinshard.tuning.traffic import Sharding
 
 with Path(__file__).with_name("published_yafsdp.csv").open() as file:
     ROWS = list(csv.DictReader(file))

@@ -20,13 +20,14 @@ import torch.distributed as dist
 import transformers
 
 from twinshard.api import start_ranks
-from twinshard.cli.bench import models
-from twinshard.cli.bench.contenders import BY_NAME, Contender, Settings
-from twinshard.cli.bench.gauges import release_memory, timed
-from twinshard.cli.bench.results import aligned
+from twinshard.bench import models
+from twinshard.bench.contenders import BY_NAME, Contender, Settings
+from twinshard.bench.gauges import release_memory, timed
+from twinshard.bench.results import aligned
 from twinshard.cli.launch import launch
 from twinshard.engine.params.blocks import find_blocks
 from twinshard.plan.shapes import llama
+from twinshard.tuning.models import blank
 
 PEER = "fsdp2-tuned"
 OURS = ("twinshard", "twinshard-fully-shard")
@@ -137,7 +138,7 @@ def measure(cell, names, device):
     settings = Settings(num_resident=cell.size.layers * cell.is_resident)
 
     def new_model():
-        return models.blank(partial(cell.build, cell.size), device)
+        return blank(partial(cell.build, cell.size), device)
 
     def set_up_and_work(name, model, tokens):
         return cell.work(BY_NAME[name](model, settings, device), tokens)
@@ -170,7 +171,7 @@ def run_cells(cell_names, is_toy):
             release_memory(device)
         results = {name: torch.tensor([result for _, result in own]) for name, own in steps.items()}
         rows[cell_name] = {
-            "num_parameters": sum(p.numel() for p in models.blank(partial(cell.build, cell.size), device).parameters()),
+            "num_parameters": sum(p.numel() for p in blank(partial(cell.build, cell.size), device).parameters()),
             "seconds": {name: statistics.median(s for s, _ in own[cell.num_warm_up :]) for name, own in steps.items()},
             "agree": all(torch.allclose(own, results[PEER], rtol=1e-4) for own in results.values()),
         }

@@ -13,7 +13,7 @@ for name in (
     "transformers.models.auto.tokenization_auto",
     "matplotlib.figure",
     "twinshard.api",
-    "twinshard.cli.train.loop",
+    "twinshard.train.loop",
 ):
     importlib.import_module(name)
 

@@ -11,3 +11,8 @@ class RankMismatchError(TwinshardError):
 
 class BudgetError(TwinshardError):
     """No plan fits the memory budget."""
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that a user's text cannot drive the terminal."""
+    return "".join(char if char.isprintable() or char in "\n\t" else ascii(char)[1:-1] for char in text)

@@ -17,15 +17,15 @@ from torch.distributed.tensor import DTensor
 
 from tests.pool import DEVICE, PLAIN_BACKEND, Pool, run
 from twinshard import TwinshardError
-from twinshard.cli.bench import models
-from twinshard.cli.bench.config import CONTENDERS, parse
-from twinshard.cli.bench.contenders import BY_NAME
-from twinshard.cli.bench.emulation import emulate
-from twinshard.cli.bench.race import Course, Turn, disagreements, race
-from twinshard.cli.bench.results import table
-from twinshard.cli.bench.stub import emulated_ranks
-from twinshard.cli.bench.wires import Cluster
+from twinshard.bench import models
+from twinshard.bench.config import CONTENDERS, parse
+from twinshard.bench.contenders import BY_NAME
+from twinshard.bench.emulation import emulate
+from twinshard.bench.race import Course, Turn, disagreements, race
+from twinshard.bench.results import table
+from twinshard.bench.stub import emulated_ranks
 from twinshard.plan.choices import Plan
+from twinshard.plan.network import Cluster
 
 SHAPE = {
     "model_type": "llama",

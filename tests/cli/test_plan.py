@@ -12,18 +12,18 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import twinshard
 from tests.pool import DEVICE, run
-from twinshard.cli.bench.models import find_shape
+from twinshard.bench.models import find_shape
 from twinshard.cli.main import main
-from twinshard.cli.plan.dry_run import Batch, profile
-from twinshard.cli.plan.estimate import estimate
-from twinshard.cli.plan.hardware import GPUS
-from twinshard.cli.plan.traffic import Sharding
 from twinshard.comm.links import Link
 from twinshard.engine.runtime.hooks import state_of
 from twinshard.plan.choices import Plan
+from twinshard.plan.hardware import GPUS
 from twinshard.plan.memory import static_bytes
 from twinshard.plan.planner import choose_plan
 from twinshard.plan.simulator import simulate
+from twinshard.tuning.dry_run import Batch, profile
+from twinshard.tuning.estimate import estimate
+from twinshard.tuning.traffic import Sharding
 
 TINY = {
     "model_type": "llama",
@@ -208,7 +208,7 @@ def test_a_plan_leaves_room_for_cuda_and_nccl(capsys, config, options, expected)
     assert re.search(f"CUDA and NCCL +{expected}", _plan(capsys, config, *options)[1])
 
 
-@mock.patch("twinshard.cli.plan.traffic.estimate_overhead_bytes", lambda *_, **__: 0)  # so that the peak is in MiB
+@mock.patch("twinshard.tuning.traffic.estimate_overhead_bytes", lambda *_, **__: 0)  # so that the peak is in MiB
 def test_the_picture_and_the_trace_show_the_reported_step(capsys, config, tmp_path):
     files = ["--picture", tmp_path / "step.png", "--trace", tmp_path / "step.json"]
     status, out, _ = _plan(capsys, config, "--gpus", 32, "--replicas", 2, "--accumulate", 2, "--host-local", 3, *files)

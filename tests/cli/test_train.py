@@ -20,11 +20,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 from tests.pool import run
 from twinshard import TwinshardError
 from twinshard.cli.main import main
-from twinshard.cli.train import loop
-from twinshard.cli.train.config import parse
-from twinshard.cli.train.corpus import Corpus, Order
-from twinshard.cli.train.folder import RunFolder
-from twinshard.cli.train.tokens import byte_tokenizer
+from twinshard.data.corpus import Corpus, Order
+from twinshard.data.tokens import byte_tokenizer
+from twinshard.train import loop
+from twinshard.train.config import parse
+from twinshard.train.folder import RunFolder
 
 SHAPE = {"vocab_size": 259, "hidden_size": 12, "intermediate_size": 21, "num_hidden_layers": 3}
 
@@ -222,7 +222,7 @@ def test_a_folder_that_is_not_ours_or_is_in_use_is_refused(tmp_path, monkeypatch
     with pytest.raises(TwinshardError, match="not a run's folder"):
         RunFolder(tmp_path).claim()
     assert os.listdir(tmp_path) == ["config.yaml"]
-    monkeypatch.setattr("twinshard.cli.train.folder._LOCK_WAIT_SECONDS", 0)
+    monkeypatch.setattr("twinshard.train.folder._LOCK_WAIT_SECONDS", 0)
     first, second = RunFolder(tmp_path / "out"), RunFolder(tmp_path / "out")
     first.claim()
     with pytest.raises(TwinshardError, match="another run is writing"):

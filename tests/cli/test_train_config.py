@@ -6,8 +6,8 @@ import pytest
 
 from twinshard import TwinshardError
 from twinshard.cli.main import main
-from twinshard.cli.train.config import Config, parse
-from twinshard.cli.train.step import learning_rate
+from twinshard.train.config import Config, parse
+from twinshard.train.step import learning_rate
 
 
 def test_flags_override_the_file_wherever_they_stand(tmp_path):

@@ -10,9 +10,9 @@ from tokenizers import Tokenizer, models, normalizers, trainers
 from transformers import PreTrainedTokenizerFast
 
 from twinshard import TwinshardError
-from twinshard.cli.train import records
-from twinshard.cli.train.corpus import Corpus, Order, prepare
-from twinshard.cli.train.tokens import byte_tokenizer
+from twinshard.data import records
+from twinshard.data.corpus import Corpus, Order, prepare
+from twinshard.data.tokens import byte_tokenizer
 
 CHAT = [
     {"role": "system", "content": "Be brief."},

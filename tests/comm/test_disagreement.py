@@ -15,8 +15,8 @@ from torch.distributed.device_mesh import DeviceMesh
 import twinshard
 from tests.parity import Case, Net, sharded, tokens
 from tests.pool import DEVICE, Pool, run
-from twinshard.comm import watchdog
 from twinshard.comm.groups import collect
+from twinshard.comm.health import watchdog
 from twinshard.errors import RankMismatchError
 
 

@@ -15,7 +15,6 @@ from tests.pool import DEVICE, run
 from twinshard import _torch
 from twinshard.comm import links, transport
 from twinshard.comm.streams import finish
-from twinshard.engine.runtime.build import _warm_up_links
 from twinshard.plan.choices import BlockPlan, Plan
 
 BF16 = {"param_dtype": torch.bfloat16}
@@ -53,9 +52,8 @@ def _check_warm_up(options, has_replicas):
         options = {**options, "mesh": init_device_mesh(DEVICE, (2, 2))}
     with recorded_collectives() as seen:
         model = sharded(**options)
-        _warm_up_links(engine_of(model))
         warmed = list(seen)
-        _warm_up_links(engine_of(sharded(**options)))
+        sharded(**options)
         assert seen == warmed
         seen.clear()
         model(tokens()).backward()
@@ -136,7 +134,7 @@ def _check_average_follows_compute():
     gradient = torch.full((3,), float(dist.get_rank()), device=DEVICE)
     engine.transport.scratch("average", gradient.nbytes)
     with mock.patch.object(engine.transport, "stream", wraps=stream) as spy:
-        stream.wait(engine.transport.average("test", [gradient], torch.float32))
+        stream.wait(engine.transport.all_reduce("test", [gradient], torch.float32))
     assert [name for name, _, _ in spy.mock_calls][:2] == ["follow_compute", "submit"]
     assert gradient.tolist() == [0.5] * 3
 

@@ -18,8 +18,8 @@ import torch.distributed as dist
 
 from tests.parity import sharded, tokens, whole
 from tests.pool import DEVICE, Pool
-from twinshard.comm import stalls, watchdog
-from twinshard.comm.ledger import Ledger
+from twinshard.comm.health import stalls, watchdog
+from twinshard.comm.log import CollectiveLog
 from twinshard.errors import RankMismatchError
 
 STALL_SECONDS = 0.6  # 60 of the ticks below
@@ -83,7 +83,7 @@ def test_only_a_cycle_is_proof(num_entries, awaited, is_proof):
 
 
 def _patrol(store, num_ranks=2):
-    ledger = Ledger(dist.group.WORLD, 0)
+    ledger = CollectiveLog(dist.group.WORLD, 0)
     ledger.ranks, ledger.store_prefix = tuple(range(num_ranks)), "p"
     keys = [f"p/{key}" for key in ("proof", "account", *ledger.ranks)]
     store.multi_set(keys, [""] * len(keys))

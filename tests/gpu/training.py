@@ -6,7 +6,7 @@ import torch.distributed as dist
 from benchmarks import fine_tune
 from tests.gpu.common import has_two_hosts, llama
 from tests.pool import DEVICE
-from twinshard.cli.train.tokens import byte_tokenizer
+from twinshard.data.tokens import byte_tokenizer
 
 
 def fine_tuning(folder):

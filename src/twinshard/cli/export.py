@@ -5,8 +5,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from twinshard.cli.main import printable
-from twinshard.errors import TwinshardError
+from twinshard.errors import TwinshardError, printable
 
 
 def main(argv: Sequence[str]) -> int:

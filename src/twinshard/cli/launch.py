@@ -20,12 +20,11 @@ import torch
 import torch.distributed as dist
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, PContext, start_processes
 
-from twinshard.comm.launchers import export_task, scheduled_task
+from twinshard.comm.launchers import STOP_SIGNALS, export_task, scheduled_task
 from twinshard.errors import TwinshardError
 
 Result = TypeVar("Result")
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1)
 _ERROR_KEY = "twinshard/first-error"
 _NUM_ERRORS_KEY = "twinshard/num-errors"
 _POLL_SECONDS = 0.05

@@ -5,7 +5,7 @@ import importlib
 import sys
 from collections.abc import Sequence
 
-from twinshard.errors import TwinshardError
+from twinshard.errors import TwinshardError, printable
 
 # Each is a module `twinshard.cli.NAME` with `main(argv)`, imported only when it is asked for.
 SUBCOMMANDS = {
@@ -14,11 +14,6 @@ SUBCOMMANDS = {
     "bench": "race twinshard against FSDP on this hardware",
     "export": "turn a run or a checkpoint into a folder that transformers loads",
 }
-
-
-def printable(text: str) -> str:
-    """Spell out control characters, so that a user's text cannot drive the terminal."""
-    return "".join(char if char.isprintable() or char in "\n\t" else ascii(char)[1:-1] for char in text)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -2,12 +2,16 @@
 
 import os
 import re
+import signal
 import zlib
 from dataclasses import dataclass
 
 import torch.distributed as dist
 
 from twinshard.errors import TwinshardError
+
+# Schedulers and terminals ask a job to stop with these.
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1)
 
 # The names of the rank, the number of ranks, and both again within the host. MPI comes first, because inside a Slurm
 # allocation mpirun starts its daemons with srun, and their Slurm variables pass down to the ranks.

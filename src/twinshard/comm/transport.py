@@ -3,6 +3,7 @@
 import os
 import socket
 from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import TypeVar
 
 import torch
@@ -11,12 +12,12 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from twinshard._torch import foreach_copy_, profiler_range, registered_memory
 from twinshard.comm import groups, launchers, streams
+from twinshard.comm.agreement import Agreements
 from twinshard.comm.links import Collective, Link, PairedLink
 from twinshard.comm.messages import Fp8Message, Grid, Message, fp8_wire
 from twinshard.comm.shared import SharedLink, can_share
 from twinshard.comm.stopwatch import Stopwatch
 from twinshard.comm.streams import Event, Job, Memory
-from twinshard.comm.voter import Voter
 from twinshard.plan.layout import Layout
 from twinshard.plan.routes import RouteName, choose_route, count_ranks_per_host
 
@@ -29,7 +30,7 @@ class Transport:
     def __init__(self, mesh: DeviceMesh, *, route: RouteName, ranks_per_host: int | None, register: bool) -> None:
         self.device = groups.device_of(mesh)
         self._group = group = mesh.get_group(mesh.ndim - 1)
-        self._voter = Voter(group)
+        self._voter = Agreements(group)
         self._model = f"model {next(self._voter.ledger.model_numbers)}"
         self._register = register
         self.stream = streams.new_stream(self.device, self._voter.ledger.check)
@@ -54,8 +55,9 @@ class Transport:
         self._within_host = link(group, range(rank - rank % width, rank - rank % width + width)) if width > 1 else None
         self._between_hosts = link(group, range(rank % width, size, width)) if width > 1 else self._all
         self.num_replicas = mesh.size(0) if mesh.ndim == 2 else 1
+        self._replica_group = mesh.get_group(0)
         if self.num_replicas > 1:
-            self._replica_voter = Voter(mesh.get_group(0))
+            self._replica_voter = Agreements(mesh.get_group(0))
             self._replicas = link(mesh.get_group(0), range(self.num_replicas))
 
     @property
@@ -133,7 +135,7 @@ class Transport:
                 return Fp8Message(layout, dtypes, memory, stage, grid, fp8)
             return Message(layout, dtypes, memory, stage, grid)
 
-    def gather(
+    def all_gather(
         self, name: str, message: Message, shards: Sequence[torch.Tensor] | None, copy: torch.Tensor | None
     ) -> Event:
         """Gather `shards`, and keep in `copy` what crossed between hosts. Without shards, gather from `copy`."""
@@ -154,7 +156,7 @@ class Transport:
         self._count(message, message.layout.shard_bytes * (shards is not None))
         return self._submit("gather" if shards is not None else "regather", name, job, _addresses(message, copy))
 
-    def reduce(
+    def reduce_scatter(
         self,
         name: str,
         message: Message,
@@ -202,7 +204,7 @@ class Transport:
         self._count(message, message.layout.shard_bytes // dtype.itemsize * sent_dtype.itemsize)
         return self._submit("reduce", name, job, _addresses(message, total, inbox))
 
-    def average(self, name: str, tensors: Sequence[torch.Tensor], dtype: torch.dtype) -> Event:
+    def all_reduce(self, name: str, tensors: Sequence[torch.Tensor], dtype: torch.dtype) -> Event:
         """Average gradient shards over the replicas, in one message of `dtype`."""
         sizes = [tensor.numel() for tensor in tensors]
         flat = self.scratch("average", sum(sizes) * dtype.itemsize).view(dtype)
@@ -232,16 +234,17 @@ class Transport:
         if self.stopwatch:
             self.stopwatch.switch(label)
 
-    def vote(self, label: str, flags: Sequence[bool] = ()) -> Callable[[], Sequence[bool]]:
+    def agree(self, label: str, flags: Sequence[bool] = ()) -> Callable[[], Sequence[bool]]:
         """Check that the ranks are in step. The returned function waits, and says which flags any rank has set."""
-        return self._voter.vote(f"{label} of {self._model}", flags)
+        return self._voter.agree(f"{label} of {self._model}", flags)
 
-    def collect(self, value: _Value) -> list[_Value]:
-        """The value of every rank that shares this rank's shards."""
-        return groups.collect(value, self._group)
+    def collect(self, value: _Value, *, replicas: bool = False) -> list[_Value]:
+        """The value of every rank of this replica, or of all replicas."""
+        values = groups.collect(value, self._group)
+        return list(chain(*groups.collect(values, self._replica_group))) if replicas else values
 
-    def vote_among_replicas(self, label: str, flags: Sequence[bool]) -> Sequence[bool]:
-        return self._replica_voter.vote(f"{label} of {self._model}", flags)() if self.num_replicas > 1 else flags
+    def agree_among_replicas(self, label: str, flags: Sequence[bool]) -> Sequence[bool]:
+        return self._replica_voter.agree(f"{label} of {self._model}", flags)() if self.num_replicas > 1 else flags
 
     def _count(self, message: Message, crossing_chunk_bytes: int) -> None:
         num_hosts, ranks_per_host = message.grid[:2]

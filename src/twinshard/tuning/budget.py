@@ -230,7 +230,7 @@ class BudgetTuner(Observer):
 
     def _anywhere(self, flags: list[bool]) -> list[bool]:
         transport = self._engine.transport
-        return list(transport.vote_among_replicas("plan", transport.vote("plan", flags)()))
+        return list(transport.agree_among_replicas("plan", transport.agree("plan", flags)()))
 
     def _maximum(self, values: list[float]) -> list[float]:
         return groups.maximum(values, self._engine.options.mesh)

@@ -5,20 +5,19 @@ from dataclasses import replace
 
 import torch
 
-from twinshard.cli.bench.contenders import Settings
-from twinshard.cli.bench.models import find_shape
-from twinshard.cli.main import printable
-from twinshard.cli.plan.dry_run import Batch, profile
-from twinshard.cli.plan.estimate import estimate
-from twinshard.cli.plan.forecast import Forecast
-from twinshard.cli.plan.hardware import GPUS, Hardware
-from twinshard.cli.plan.timeline import write_picture, write_trace
-from twinshard.cli.plan.traffic import Sharding
-from twinshard.errors import BudgetError, TwinshardError
+from twinshard.bench.contenders import Settings
+from twinshard.bench.models import find_shape
+from twinshard.errors import BudgetError, TwinshardError, printable
 from twinshard.plan.choices import Plan
+from twinshard.plan.hardware import GPUS, Hardware
 from twinshard.plan.planner import choose_plan, leanest_plan
 from twinshard.plan.sizes import parse_budget
 from twinshard.plan.workload import Workload
+from twinshard.tuning.dry_run import Batch, profile
+from twinshard.tuning.estimate import estimate
+from twinshard.tuning.forecast import Forecast
+from twinshard.tuning.timeline import write_picture, write_trace
+from twinshard.tuning.traffic import Sharding
 
 
 def run(config: argparse.Namespace) -> None:

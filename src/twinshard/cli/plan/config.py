@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import get_args
 
-from twinshard.cli.bench.config import positive, positive_count
-from twinshard.cli.plan.hardware import GPUS, HOST_GBPS, HOST_US, MATMUL_EFFICIENCY
+from twinshard.bench.config import positive, positive_count
 from twinshard.errors import TwinshardError
+from twinshard.plan.hardware import GPUS, HOST_GBPS, HOST_US, MATMUL_EFFICIENCY
 from twinshard.plan.routes import RouteName
 from twinshard.plan.shapes import SHAPES
 

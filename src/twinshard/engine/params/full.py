@@ -72,7 +72,7 @@ class FullParams:
     def write_back(self, mesh: DeviceMesh, transport: Transport) -> None:
         """Each rank takes its rows of the first rank's parameters, where they differ from its shards on entering."""
         reshaped = [local_part(full).shape != param.shape for param, full in self._full.items()]
-        anywhere = transport.vote_among_replicas("leave gathered()", transport.vote("leave gathered()", reshaped)())
+        anywhere = transport.agree_among_replicas("leave gathered()", transport.agree("leave gathered()", reshaped)())
         for (param, full), is_reshaped in zip(self._full.items(), anywhere, strict=True):
             if not is_reshaped:
                 before = self._shards_before.pop(param)

@@ -25,13 +25,15 @@ class ShardedParam:
     It is valid until the model gains, loses or casts a parameter, after which the engine is built anew.
     """
 
-    def __init__(self, name: str, parameter: nn.Parameter, bindings: list[Binding], options: Options) -> None:
+    def __init__(
+        self, name: str, parameter: nn.Parameter, bindings: list[Binding], options: Options, dtype: torch.dtype
+    ) -> None:
         self.name, self.parameter, self.bindings = name, cast(DTensor, parameter), bindings
         self.tensor_parallel = tensor_parallel_layout(self.parameter, options.mesh)
         full = torch.empty(parameter.shape, device="meta")
         self.shape = (own_part(full, *self.tensor_parallel) if self.tensor_parallel else full).shape
         self.strides = torch.empty(self.shape, device="meta").stride()
-        self.dtype = options.param_dtype if options.param_dtype and parameter.is_floating_point() else parameter.dtype
+        self.dtype = dtype
         # A chunk is a shard, padded to the same size on all ranks. Every rank holds a scalar whole, so that travels
         # as a vector with one equal entry for each rank.
         self.chunk_numel = -(-self.shape[0] // options.mesh.shape[-1]) * self.shape[1:].numel() if self.shape else 1

@@ -11,6 +11,7 @@ from torch import nn
 from twinshard._torch import child_table, parameter_table
 from twinshard.engine.params.blocks import is_norm
 from twinshard.engine.params.group import ParamGroup, ShardedParam
+from twinshard.engine.params.precision import Precision
 from twinshard.engine.params.shards import bindings_of, is_sharded
 from twinshard.errors import TwinshardError
 from twinshard.options import Options
@@ -66,7 +67,7 @@ class Structure:
         """`options` has the modules that were given options of their own, the root among them."""
         self.names: dict[nn.Module, str] = {}
         self.params: dict[nn.Parameter, ShardedParam] = {}
-        bindings = bindings_of(root)
+        bindings, self.precision = bindings_of(root), Precision(root)
         for module, name, own_options in _walk(root, "", options[root], options):
             self.names.setdefault(module, name)
             for key, parameter in parameter_table(module).items():
@@ -74,7 +75,8 @@ class Structure:
                     continue
                 path = f"{name}.{key}".lstrip(".")
                 if is_sharded(parameter, own_options.mesh):
-                    self.params[parameter] = ShardedParam(path, parameter, bindings[parameter], own_options)
+                    dtype = self.precision.dtype_of(parameter, own_options)
+                    self.params[parameter] = ShardedParam(path, parameter, bindings[parameter], own_options, dtype)
                 elif parameter.requires_grad:
                     raise TwinshardError(
                         f"{path} was added or replaced after sharding, so each rank would train its own copy. "

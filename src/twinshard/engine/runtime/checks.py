@@ -51,7 +51,7 @@ class Checker:
     def before_forward(self, in_use: GroupSet, expected: GroupSet | None) -> None:
         """Drop the stale copies among `expected`, or among all. A shard that changed on any rank makes one stale."""
         stale = self._find_stale(in_use, expected, wait=True)
-        anywhere = self._transport.vote("begin forward", stale)
+        anywhere = self._transport.agree("begin forward", stale)
         # After an optimizer's step every copy is stale already, so the other ranks' answer cannot matter.
         self._drop(stale if all(stale[number] for number in self._executor.kept() - in_use) else anywhere())
 
@@ -88,7 +88,7 @@ class Checker:
 
     def confirm(self, label: str, flags: Sequence[bool] = (), *, wait: bool) -> Sequence[bool]:
         """Return which `flags` any rank has set, or raise on all ranks if a check has failed on any."""
-        failed, *anywhere = self._transport.vote(label, [self._has_failed(wait=wait), *flags])()
+        failed, *anywhere = self._transport.agree(label, [self._has_failed(wait=wait), *flags])()
         if failed:
             raise TwinshardError(next(filter(None, self._transport.collect(self._take_failure()))))
         return anywhere

@@ -96,7 +96,7 @@ class Executor:
         message = view.message(transport, buffer, by_host=by_host, fp8=self.lossy(group))
         copy = self._pool.host_copy(group.number, message.stage[0].nbytes) if keeps_copy else None
         shards = [param.shard for param in group.params] if operation.kind == "gather" else None
-        return transport.gather(group.name, message, shards, copy)
+        return transport.all_gather(group.name, message, shards, copy)
 
     def _largest_bytes(self) -> int:
         return max(each.weights.layout.size_bytes for each in self._groups if each.number not in self.state.resident)

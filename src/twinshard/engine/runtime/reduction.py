@@ -164,7 +164,7 @@ class Reduction:
         narrow = self._engine.options.reduce_dtype == torch.bfloat16 and dtype == torch.float32
         message = view.message(transport, resource, by_host=True)
         start = partial(
-            transport.reduce,
+            transport.reduce_scatter,
             bucket.name,
             message,
             total,
@@ -185,20 +185,20 @@ class Reduction:
         """Average over the replicas. Doing so twice changes nothing, so this may take in earlier passes' `.grad`."""
         bucket = shards.bucket
         del self._not_all_reduced[bucket.params]
-        start = partial(self._transport.average, bucket.name, shards.shards, sum_dtype(bucket.dtypes[0]))
+        start = partial(self._transport.all_reduce, bucket.name, shards.shards, sum_dtype(bucket.dtypes[0]))
         self._executor.run(AllReduce(bucket.group.number), start)
 
     def _finish(self, all_shards: list[GradShards], *, agree: bool, replicas: bool) -> None:
         """Wait for the collectives, learn which gradients any rank has, and divide."""
         flags = [used for shards in all_shards for used in shards.used]
-        result = self._transport.vote("end backward", flags) if agree else None
+        result = self._transport.agree("end backward", flags) if agree else None
         self._executor.run(Finish())
         if self._offload:
             self._transport.stream.drain()  # The host is about to read gradients that are still on their way to it.
         if undivided := [shards.undivided for shards in all_shards if shards.undivided is not None]:
             foreach_div_(undivided, self.divisor)
         if result is not None:
-            anywhere = iter(self._transport.vote_among_replicas("end backward", result()) if replicas else result())
+            anywhere = iter(self._transport.agree_among_replicas("end backward", result()) if replicas else result())
             for shards in all_shards:
                 shards.used = [next(anywhere) or self._sync.zero_unused for _ in shards.used]
 

@@ -1,0 +1,168 @@
+"""The watchdog: says where each rank is when they stall, and ends the job early only on proof that they disagree.
+
+While its ledger moves, a rank sends nothing. Once that has stood still for a while, the rank posts a report in the
+rendezvous store. The last rank to post reads all reports. It publishes a proof, which makes the others raise, or else
+an account, which is logged, and joins the error if the process group's timeout runs out. Nothing here touches CUDA.
+"""
+
+import json
+import logging
+import secrets
+import threading
+import weakref
+import zlib
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import torch.distributed as dist
+
+from twinshard._torch import BACKWARD_FUNCTION, abort_process_groups, default_store, gloo_history
+from twinshard.comm.groups import collect, timeout_of
+from twinshard.comm.health import stacks, stalls
+from twinshard.comm.log import CollectiveLog
+from twinshard.comm.streams import STREAM_THREAD, stop_thread
+
+TICK_SECONDS = 1.0
+STORE_SECONDS = 2.0  # the longest that anything here waits for one connection to the store
+_STALL_TICKS = 10
+_LOOKS_PER_TICK = 64  # by all ranks together, during a stall
+
+log = logging.getLogger("twinshard")
+
+
+class Watchdog:
+    """One model's hold on the thread that watches a ledger. All ranks of the group make one at the same point."""
+
+    def __init__(self, ledger: CollectiveLog, group: dist.ProcessGroup) -> None:
+        if not ledger.store_prefix:
+            # The store can outlive a run, and a report from an earlier one could complete a false proof.
+            prefix, keys = f"twinshard/{secrets.token_hex(8)}", ["proof", "account", *map(str, ledger.ranks)]
+            if group.rank() == 0:  # reading a key that was never set would block
+                store: Any = dist.PrefixStore(prefix, default_store())
+                store.multi_set(keys, [""] * len(keys))
+            ledger.store_prefix = collect(prefix, group)[0]
+        patrol = _Patrol(ledger, min(TICK_SECONDS, timeout_of(group).total_seconds() / (4 * _STALL_TICKS)))
+        ledger.explain = patrol.explain
+        thread = threading.Thread(target=patrol.run, name="twinshard watchdog", daemon=True)
+        thread.start()
+        weakref.finalize(self, stop_thread, thread, patrol.stopped.set)
+
+
+class _Patrol:
+    def __init__(self, ledger: CollectiveLog, tick_seconds: float) -> None:
+        self.stopped = threading.Event()
+        self._ledger, self._tick_seconds, self._key = ledger, tick_seconds, str(dist.get_rank())
+        self._store: Any = dist.PrefixStore(ledger.store_prefix, default_store())
+        self._errands: dict[bool, threading.Thread] = {}
+        self._ticket = 0  # the number of this rank's report among all that were posted, while it stands
+
+    def run(self) -> None:
+        while not self.stopped.is_set() and self._ledger.failure is None:
+            self._watch(self._ledger.num_entries)
+            if self._ticket and self._ledger.failure is None and not self.stopped.is_set():
+                self._ticket = 0
+                self._ask(lambda store: store.set(self._key, ""))
+
+    def explain(self) -> tuple[str, str]:
+        """The proof that the ranks disagree, and the account of the present stall. Either may be empty."""
+        proof, account = self._ask(lambda store: store.multi_get(["proof", "account"])) or (b"", b"")
+        ticket, text = json.loads(account or '[0, ""]')
+        return proof.decode(), text if 0 < self._ticket <= ticket else ""
+
+    def _watch(self, num_entries: int) -> None:
+        """Return when the ledger moves. The looks grow rarer with the length of the stall and the size of the job."""
+        ledger, ticks, next_look = self._ledger, 0, float(_STALL_TICKS)
+        seen: Any = None
+        posted = None
+        while not self.stopped.wait(self._tick_seconds) and ledger.num_entries == num_entries and not ledger.failure:
+            if (ticks := ticks + 1) < next_look:
+                continue
+            next_look = ticks + max(ticks / 8, len(ledger.ranks) / _LOOKS_PER_TICK)
+            before, seen = seen, (stacks.main_thread_frames(), ledger.awaited())
+            # A busy rank is somewhere else at each look, so only a place where it has settled is news.
+            if posted is None or posted != seen == before:
+                posted = seen if self._post(num_entries, *seen) else posted
+            if (seen[1] or len(ledger.recent) > 1) and not ledger.failure and (proof := self.explain()[0]):
+                self._fail(proof)
+
+    def _post(self, num_entries: int, frames: list[stacks.Frame], awaited: dict[int, int]) -> bool:
+        ledger, user = self._ledger, stacks.users_frame(frames)
+        # Another thread's wait does not stop the main one, unless autograd runs the main thread's backward there.
+        in_backward = frames and frames[0].function == BACKWARD_FUNCTION
+        entry = max(awaited.values(), default=0) if in_backward else awaited.get(threading.main_thread().ident or 0, 0)
+        streams = {thread.ident for thread in threading.enumerate() if thread.name == STREAM_THREAD}
+        issued, collectives = gloo_history(ignored_threads=streams)
+        report = stalls.Report(
+            f"{user.file}:{user.line}: {user.source}" if user else "an unknown place",
+            num_entries,
+            list(ledger.recent),
+            entry,
+            issued if entry else {},
+            [(each.group, each.number) for each in stacks.blocking_collectives(frames, collectives)],
+        )
+        if ledger.num_entries != num_entries or (entry and ledger.awaited() != awaited):
+            return False  # the rank moved meanwhile, so the parts do not describe one moment
+
+        def post(store: dist.Store) -> int:
+            store.set(self._key, zlib.compress(json.dumps(report).encode()).hex())
+            return store.add("tickets", 1)
+
+        self._ticket = self._ask(post) or 0
+        if self._ticket and not self.stopped.wait(2 * self._tick_seconds) and (proof := self._ask(self._judge)):
+            self._fail(proof)
+        return bool(self._ticket)
+
+    def _judge(self, store: Any) -> str | None:
+        if store.add("tickets", 0) != self._ticket:
+            return None  # a later rank will do it, and will know more
+        authors, ranks = defaultdict(list), self._ledger.ranks
+        for rank, text in zip(ranks, store.multi_get([str(rank) for rank in ranks]), strict=True):
+            authors[text.decode()].append(rank)
+        reports = [
+            (stalls.Report(*json.loads(zlib.decompress(bytes.fromhex(text)))) if text else None, who)
+            for text, who in authors.items()
+        ]
+        if proof := stalls.find_proof(reports):
+            store.set("proof", proof)
+            return proof
+        account, known = stalls.describe(reports), [report for report, _ in reports if report]
+        store.set("account", json.dumps([self._ticket, account]))
+        if any(report.awaited_entry for report in known) or len({report.num_entries for report in known}) > 1:
+            places = zlib.crc32(json.dumps(sorted({report.place for report in known})).encode())
+            if store.add(f"logged/{places}", 1) == 1:
+                advice = f"A slow rank does no harm until the process group's timeout. {stalls.REMEDY}"
+                log.warning("Some ranks are waiting for others:\n%s\n%s", account, advice)
+        return None
+
+    def _fail(self, proof: str) -> None:
+        self._ledger.failure = proof
+        log.error("%s", proof)  # the main thread may be blocked where no exception can reach it
+        if dist.is_initialized() and "nccl" in dist.get_backend_config():
+            abort_process_groups()  # frees a host that waits for a stuck kernel
+
+    def _ask(self, errand: Callable[[Any], Any]) -> Any:
+        """Run `errand` on another thread, because a cut link blocks the store. None if that gives no answer.
+
+        The rank's own connection serves, so the store needs no further sockets. Only while that is held, as it is
+        in a `new_group` that waits for other ranks, is a second one opened for the length of the errand. So an errand
+        may run twice.
+        """
+        answers = []
+
+        def run(reconnects: bool) -> None:
+            try:
+                answers.append(errand(self._store.clone() if reconnects else self._store))
+            except (RuntimeError, OSError):
+                if not reconnects:
+                    self.stopped.set()  # the store's host has gone, which is no fault of this rank's
+
+        for reconnects in (False, True):
+            earlier = self._errands.get(reconnects)
+            if not answers and not self.stopped.is_set() and not (earlier and earlier.is_alive()):
+                thread = self._errands[reconnects] = threading.Thread(target=run, args=(reconnects,), daemon=True)
+                with suppress(RuntimeError):  # no thread can start once the interpreter is exiting
+                    thread.start()
+                    thread.join(STORE_SECONDS)
+        return answers[0] if answers else None

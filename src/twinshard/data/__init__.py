@@ -1,0 +1,1 @@
+"""Reads text and chats, and packs their tokens into rows."""

@@ -1,0 +1,1 @@
+"""Pre-trains or fine-tunes a causal language model."""
