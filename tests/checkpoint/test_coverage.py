@@ -25,8 +25,8 @@ def test_against_counting(boxes):
 
 
 def test_a_gap_is_refused(tmp_path):
-    receipt = writer.Share({"weight": torch.ones(4, 4)}, None, rank=0, snapshot=False).write(tmp_path)
-    receipt.plan.items[0].tensor_data.chunk.sizes = torch.Size((3, 4))
+    data_file = writer.RankWriter({"weight": torch.ones(4, 4)}, None, rank=0, snapshot=False).write(tmp_path)
+    data_file.plan.items[0].tensor_data.chunk.sizes = torch.Size((3, 4))
     with pytest.raises(TwinshardError, match="'weight' overlap or leave a gap"):
-        writer.commit(tmp_path, [receipt], None)
+        writer.commit(tmp_path, [data_file], None)
     assert not list(tmp_path.iterdir())

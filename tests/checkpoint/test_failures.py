@@ -29,7 +29,7 @@ def _before_each_operation(action):
         return lambda *args, **kwargs: (action(), operation(*args, **kwargs))[1]
 
     with ExitStack() as stack:
-        for owner, name in [(os, "fsync"), (os, "replace"), (os, "unlink"), (writer._Sink, "write_record")]:
+        for owner, name in [(os, "fsync"), (os, "replace"), (os, "unlink"), (writer._ChecksummedFile, "write_record")]:
             stack.enter_context(mock.patch.object(owner, name, announced(getattr(owner, name))))
         yield
 

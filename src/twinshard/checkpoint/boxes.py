@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 
 @dataclass(frozen=True)
 class Box:
-    """A rectangular part of a tensor."""
+    """A rectangular part of a tensor, which `torch.distributed.checkpoint` calls a chunk."""
 
     offsets: tuple[int, ...]
     sizes: tuple[int, ...]
@@ -81,13 +81,8 @@ def covers_once(shape: Sequence[int], boxes: Sequence[Box]) -> bool:
     return not any(corners.values())
 
 
-def local_part(tensor: torch.Tensor) -> torch.Tensor:
-    """Return the elements that are on this rank, without a copy and outside autograd."""
-    return (tensor._local_tensor if isinstance(tensor, DTensor) else tensor).detach()
-
-
 def is_first_holder(value: object, rank: int) -> bool:
-    """Tell whether this rank speaks for its part of `value`. Of all the ranks that hold one part, one does."""
+    """Tell whether this rank is the first of the replicas that hold its part of `value`. Only that one saves it."""
     if not isinstance(value, DTensor):
         return rank == 0
     coordinate = value.device_mesh.get_coordinate()

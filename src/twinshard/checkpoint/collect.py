@@ -4,17 +4,20 @@ from collections import defaultdict
 
 import torch
 
-from twinshard.checkpoint.boxes import Box, is_first_holder, local_part
-from twinshard.checkpoint.ranks import Ranks
+from twinshard._torch import local_part
+from twinshard.checkpoint.boxes import Box, is_first_holder
+from twinshard.checkpoint.ranks import HostGroup
 
 
-class Collector:
-    """Make one on every rank. Rank 0 then calls `fetch` inside a `with` block, while the others `serve`.
+class FullTensors:
+    """Rank 0's access to sharded tensors as whole ones. It borrows the shards, which must not change meanwhile.
+
+    Make one on every rank. Rank 0 then calls `fetch` inside a `with` block, while the others `serve`.
 
     Unlike an all-gather, this takes no device memory, and no rank but the first holds more than one shard.
     """
 
-    def __init__(self, ranks: Ranks, tensors: dict[str, torch.Tensor]) -> None:
+    def __init__(self, ranks: HostGroup, tensors: dict[str, torch.Tensor]) -> None:
         self._ranks, self._tensors = ranks, tensors
         self.meta = {
             name: torch.empty(value.shape, dtype=value.dtype, device="meta") for name, value in tensors.items()
@@ -39,7 +42,8 @@ class Collector:
 
     def fetch(self, name: str) -> torch.Tensor:
         """Return a whole tensor."""
-        whole = torch.empty_like(self.meta[name], device="cpu")  # before the request: this may run out of memory
+        # Allocate before the request, so that running out of memory does not leave the other ranks sending.
+        whole = torch.empty_like(self.meta[name], device="cpu")
         boxes = self._holders[name]
         assert sum(box.numel for box in boxes.values()) == whole.numel(), f"ranks hold {name} unevenly"
 

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from twinshard.checkpoint.boxes import Box, local_part
+from twinshard._torch import local_part
+from twinshard.checkpoint.boxes import Box
 from twinshard.checkpoint.configs import conflicts
 from twinshard.checkpoint.optimizers import OptimizerLoad
 from twinshard.checkpoint.reader import NeedsCodeError, Reader, Record
@@ -39,7 +40,7 @@ def load(directory: str | os.PathLike[str], model: nn.Module, optimizer: Optimiz
     """
     ranks, task = idle_ranks(), f"load {os.fspath(directory)!r}"
     with ExitStack() as stack:
-        reader = ranks.attempt(task, lambda: stack.enter_context(Reader(Path(directory))))
+        reader = ranks.run_on_all(task, lambda: stack.enter_context(Reader(Path(directory))))
         if len(set(ranks.all_gather(reader.identity))) > 1:
             raise TwinshardError(f"Cannot {task}: the ranks see different checkpoints. Give them all the same folder.")
 
@@ -55,13 +56,13 @@ def load(directory: str | os.PathLike[str], model: nn.Module, optimizer: Optimiz
             weights.check_ties()
             return loads, _read_extra(reader, ranks.rank, weights.beside)
 
-        loads, extra = ranks.attempt(task, verify)
-        ranks.attempt(f"finish loading {os.fspath(directory)!r}", lambda: [part.apply() for part in loads])
+        loads, extra = ranks.run_on_all(task, verify)
+        ranks.run_on_all(f"finish loading {os.fspath(directory)!r}", lambda: [part.apply() for part in loads])
     return extra
 
 
 class _ModelLoad:
-    """The model's side of a load. Making one checks names and shapes."""
+    """The model's side of one load, valid while `reader` is open. Making one checks names and shapes."""
 
     def __init__(self, reader: Reader, model: nn.Module) -> None:
         self.reader, self.model = reader, model

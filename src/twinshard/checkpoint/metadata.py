@@ -9,7 +9,9 @@ import io
 import json
 import os
 import pickle
+import re
 import struct
+from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -28,7 +30,7 @@ _WRITER = "twinshard"
 # The checksum of a record. CRC-32 alone would take nearly as long as a stock load from the page cache.
 new_checksum = xxhash.xxh3_64
 
-# Data classes only. Calling any of these with any arguments runs nothing of the caller's choice.
+# Unpickling may call these with any arguments, so only classes that hold data and run no code belong here.
 _ALLOWED = {
     "torch": {"Size"},
     "torch.serialization": {"_get_layout"},
@@ -50,6 +52,14 @@ _ALLOWED = {
 def is_checkpoint(directory: str | os.PathLike[str]) -> bool:
     """Tell whether a save into `directory` has ever completed. `load` checks its contents."""
     return Path(directory, METADATA_NAME).is_file()
+
+
+def find_checkpoints(
+    folder: Path, prefix: str = "step-", is_complete: Callable[[Path], bool] = is_checkpoint
+) -> dict[int, Path]:
+    """Return the complete checkpoints named `prefix` and a step number, by step. The latest comes last."""
+    matches = {path: re.fullmatch(r"\d+", path.name.removeprefix(prefix)) for path in folder.glob(f"{prefix}*")}
+    return dict(sorted((int(step[0]), path) for path, step in matches.items() if step and is_complete(path)))
 
 
 def damaged(what: str) -> TwinshardError:
@@ -74,9 +84,9 @@ def decode_metadata(contents: bytes) -> tuple[Metadata, dict[str, Any] | None]:
         ours = index.storage_meta is not None and _WRITER in getattr(index.storage_meta, "modules", ())
     except TwinshardError:
         raise
-    except Exception as error:  # a broken pickle raises almost anything
+    except Exception as error:  # A broken pickle raises almost anything.
         raise damaged(f"{METADATA_NAME} cannot be parsed ({error!r})") from error
-    if ours and manifest is None:  # or else a cut-off file would pass for a stock one, with no checksums
+    if ours and manifest is None:  # A cut-off file must not pass for a stock one, which has no checksums.
         raise damaged(f"the end of {METADATA_NAME} is missing or altered")
     return index, manifest
 
@@ -99,6 +109,8 @@ def _decode_manifest(contents: bytes) -> dict[str, Any]:
 
 
 class _IndexUnpickler(pickle.Unpickler):
+    """Reads the index, and refuses every class that an index does not need."""
+
     def find_class(self, module: str, name: str) -> Any:
         if name in _ALLOWED.get(module, ()) or (module == "torch" and isinstance(vars(torch).get(name), torch.dtype)):
             return super().find_class(module, name)

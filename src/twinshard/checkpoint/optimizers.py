@@ -8,9 +8,9 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from twinshard._torch import make_dtensor, make_spec
-from twinshard.checkpoint.boxes import Box, local_part
-from twinshard.checkpoint.reader import Entry, Reader, Record
+from twinshard._torch import local_part, make_dtensor, make_spec
+from twinshard.checkpoint.boxes import Box
+from twinshard.checkpoint.reader import Reader, Record, SavedValue
 from twinshard.checkpoint.state import clean_name, group_names, some
 from twinshard.checkpoint.tree import branches, entries, rebuild
 from twinshard.errors import TwinshardError
@@ -23,7 +23,7 @@ _COUNTERS = {"step", "mu_product", "eta", "mu"}
 
 
 class OptimizerLoad:
-    """Making one checks that the checkpoint fits the optimizers."""
+    """The optimizers' side of one load, valid while `reader` is open. Making one checks that the checkpoint fits."""
 
     def __init__(self, reader: Reader, model: nn.Module, optimizers: list[Optimizer]) -> None:
         self.reader = reader
@@ -60,7 +60,7 @@ class OptimizerLoad:
         for name, state in node.get("state", {}).items():
             self.state[by_number.get(name, name)] = state
 
-    def _read_flattened(self, node: dict[str, Entry]) -> None:
+    def _read_flattened(self, node: dict[str, SavedValue]) -> None:
         """Read the keys of `flatten_optimizer_state_dict=True`: "state.NAME.exp_avg", "param_groups.NAME.lr"."""
         for key, entry in node.items():
             section, _, rest = key.partition(".")
@@ -91,7 +91,7 @@ class OptimizerLoad:
                 raise _other_optimizer(f"{names[0]!r} and {name!r} had different settings, and now share a group")
         return settings
 
-    def _is_sharded(self, name: str, field: str, entry: Entry) -> bool:
+    def _is_sharded(self, name: str, field: str, entry: SavedValue) -> bool:
         param = self.params[name]
         return isinstance(param, DTensor) and entry.shape == param.shape and (param.ndim > 0 or field not in _COUNTERS)
 
@@ -111,7 +111,7 @@ class OptimizerLoad:
             for group, saved, members in zip(packed["param_groups"], groups, names, strict=True):
                 group.update({key: _like(group.get(key), value) for key, value in saved.items()})
                 for number, name in zip(group["params"], members, strict=True):
-                    old = packed["state"].pop(number, {})  # let go of it now, or old and new would be held together
+                    old = packed["state"].pop(number, {})  # Free it now, or both states would be in memory.
                     if fields := self.state.get(name):
                         packed["state"][number] = {field: self._read(name, field, old.get(field)) for field in fields}
             optimizer.load_state_dict(packed)
@@ -119,7 +119,7 @@ class OptimizerLoad:
     def _read(self, name: str, field: str, old: Any) -> Any:
         param: Any = self.params[name]
 
-        def read(entry: Entry) -> Any:
+        def read(entry: SavedValue) -> Any:
             if not self._is_sharded(name, field, entry):
                 return self.reader.read(entry)
             if entry is self.state[name][field] and _can_hold(old, param, entry) and not self.reader.is_packed(entry):
@@ -132,7 +132,7 @@ class OptimizerLoad:
         return rebuild(self.state[name][field], read)
 
 
-def _can_hold(old: Any, param: DTensor, entry: Entry) -> bool:
+def _can_hold(old: Any, param: DTensor, entry: SavedValue) -> bool:
     """Tell whether a tensor of the live state can be overwritten rather than replaced."""
     is_plain = isinstance(old, DTensor) and type(local_part(old)) is torch.Tensor
     return is_plain and (old.shape, old.dtype, old.placements) == (entry.shape, entry.dtype, param.placements)

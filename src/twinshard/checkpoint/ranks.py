@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -12,24 +13,22 @@ from twinshard.comm.groups import channel_of
 from twinshard.errors import RankMismatchError, TwinshardError
 
 T = TypeVar("T")
+_PATIENCE = timedelta(days=7)  # Tokenising a large corpus on rank 0 outlasts the process group's timeout.
 
 
-class Ranks:
-    """All ranks of the job, or this process alone if `channel` is None."""
+class HostGroup:
+    """Collectives on Python objects and host tensors, among all ranks, or in this process alone without a `channel`.
+
+    It owns nothing, and is valid as long as its channel is. All ranks must make the same calls in the same order.
+    """
 
     def __init__(self, channel: Channel | None = None) -> None:
         self._channel = channel
         self.rank, self.size = (0, 1) if channel is None else (channel.rank, channel.size)
 
-    def attempt(self, task: str, action: Callable[[], T]) -> T:
+    def run_on_all(self, task: str, action: Callable[[], T]) -> T:
         """Run `action` on every rank. If it fails on any, raise the same TwinshardError on all."""
-        result: Any = None
-        cause = message = None
-        try:
-            result = action()
-        except Exception as error:
-            cause = error
-            message = str(error) if isinstance(error, TwinshardError) else f"{type(error).__name__}: {error}"
+        result, message, cause = _outcome(action)
         failed = [(rank, text) for rank, text in enumerate(self.gather(message)) if text is not None]
         where = f" (rank {failed[0][0]})" if 0 < len(failed) < self.size else ""
         if verdict := self.broadcast(f"Cannot {task}{where}: {failed[0][1]}" if failed else None):
@@ -45,10 +44,10 @@ class Ranks:
         with _peers_alive():
             return [value] if self._channel is None else self._channel.gather(value)
 
-    def broadcast(self, value: T) -> T:
+    def broadcast(self, value: T, *, timeout: timedelta | None = None) -> T:
         """Return rank 0's value."""
         with _peers_alive():
-            return value if self._channel is None else self._channel.broadcast(value)
+            return value if self._channel is None else self._channel.broadcast(value, timeout=timeout)
 
     def stream(self, tensor: torch.Tensor, take: Callable[[int, torch.Tensor], object] = lambda *_: None) -> None:
         """On rank 0, call `take(rank, data)` with the bytes of each rank's tensor in turn."""
@@ -60,13 +59,34 @@ class Ranks:
             self._channel.stream(data, take)
 
 
-def all_ranks() -> Ranks:
+def all_ranks() -> HostGroup:
     """Return the job's ranks. Every rank must call this, because the first call connects them."""
     if not dist.is_initialized():
-        return Ranks()
-    # A channel of its own, because a background save must not interleave with training's messages. A disk may be
-    # slower than any collective, so it waits at least as long as torch does by default.
-    return Ranks(channel_of(dist.group.WORLD, "files", dist.default_pg_timeout))
+        return HostGroup()
+    # Files have their own channel, so that a background save cannot interleave with training's messages. A disk may
+    # be slower than any collective, so it waits at least as long as torch does by default.
+    return HostGroup(channel_of(dist.group.WORLD, "files", dist.default_pg_timeout))
+
+
+def on_first_rank(function: Callable[..., T], *args: Any) -> T:
+    """Run `function` on rank 0, for days if need be. Every rank gets its result, or its error.
+
+    This uses training's channel, so it is safe to call while a background save is running.
+    """
+    ranks = HostGroup(channel_of(dist.group.WORLD) if dist.is_initialized() else None)
+    result, message, cause = _outcome(lambda: function(*args) if ranks.rank == 0 else None)
+    result, message = ranks.broadcast((result, message), timeout=_PATIENCE)
+    if message is not None:
+        raise TwinshardError(message) from cause
+    return result
+
+
+def _outcome(action: Callable[[], Any]) -> tuple[Any, str | None, Exception | None]:
+    """Return the result of `action`, or else the message of its error and that error."""
+    try:
+        return action(), None, None
+    except Exception as error:
+        return None, str(error) if isinstance(error, TwinshardError) else f"{type(error).__name__}: {error}", error
 
 
 @contextmanager
@@ -75,7 +95,7 @@ def _peers_alive() -> Iterator[None]:
         yield
     except RuntimeError as error:
         raise RankMismatchError(
-            "A rank has died, or did not make this call, while weights were being saved or loaded. "
+            "A rank has died, or did not make this call, while files were being written or read. "
             f"Make the call on every rank, and restart from the last checkpoint. Gloo says: {error}"
         ) from error
 

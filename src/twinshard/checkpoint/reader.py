@@ -30,6 +30,8 @@ _NUM_VERIFIERS = 4
 
 @dataclass(frozen=True)
 class Record:
+    """Where one `torch.save` archive lies in a data file, and which box of a tensor it holds, if any."""
+
     key: str
     file: str
     offset: int
@@ -38,8 +40,8 @@ class Record:
 
 
 @dataclass(frozen=True)
-class Entry:
-    """A leaf of the saved tree. `shape` and `dtype` are None unless it is a tensor."""
+class SavedValue:
+    """One entry of a checkpoint, without its data. `shape` and `dtype` are None unless it is a tensor."""
 
     key: str
     shape: torch.Size | None
@@ -47,7 +49,7 @@ class Entry:
 
 
 class Reader:
-    """An open checkpoint. Call `verify` on the records that you need before you read them."""
+    """An open checkpoint. It owns file descriptors until its `with` block ends. `verify` records before reading."""
 
     def __init__(self, directory: Path) -> None:
         if not is_checkpoint(directory):
@@ -81,9 +83,9 @@ class Reader:
             for parent in parents:
                 node = node.setdefault(parent, {})
             if isinstance(about, TensorStorageMetadata):
-                node[leaf] = Entry(key, about.size, about.properties.dtype)
+                node[leaf] = SavedValue(key, about.size, about.properties.dtype)
             else:
-                node[leaf] = Entry(key, None, None)
+                node[leaf] = SavedValue(key, None, None)
         return tree
 
     def check_sizes(self) -> None:
@@ -93,14 +95,14 @@ class Reader:
             if size_bytes != about["size_bytes"]:
                 raise damaged(f"{name!r} has {size_bytes} bytes instead of {about['size_bytes']}")
 
-    def records(self, entry: Entry, box: Box | None = None) -> list[Record]:
+    def records(self, entry: SavedValue, box: Box | None = None) -> list[Record]:
         """Return the records that hold `box` of an entry, or all of it."""
         about = self.index.state_dict_metadata[entry.key]
         if not isinstance(about, TensorStorageMetadata):
             return [self._record(entry.key, None)]
         box = box or Box.whole(about.size)
         layout = (tuple((chunk.offsets, chunk.sizes) for chunk in about.chunks), box)
-        if layout not in self._overlaps:  # with hundreds of ranks this is slow, and most tensors share their layout
+        if layout not in self._overlaps:  # This is slow with hundreds of ranks, and most tensors share a layout.
             parts = map(Box.of_chunk, about.chunks)
             self._overlaps[layout] = {part: numel for part in parts if (numel := (part & box).numel)}
         overlaps = self._overlaps[layout]
@@ -108,11 +110,11 @@ class Reader:
             raise damaged(f"a part of {entry.key!r} was never saved")
         return [self._record(entry.key, part) for part in overlaps]
 
-    def is_packed(self, entry: Entry) -> bool:
+    def is_packed(self, entry: SavedValue) -> bool:
         """Tell whether an entry is a tensor subclass, such as quantised optimizer state."""
         return entry.key in self._packed
 
-    def records_to_restore(self, entry: Entry, box: Box | None) -> list[Record]:
+    def records_to_restore(self, entry: SavedValue, box: Box | None) -> list[Record]:
         """Like `records`, but raise if that would cut up a packed entry."""
         records = self.records(entry, box)
         if self.is_packed(entry) and box and any(r.box != box for r in records):
@@ -122,7 +124,7 @@ class Reader:
             )
         return records
 
-    def same_records(self, first: Entry, second: Entry) -> bool:
+    def same_records(self, first: SavedValue, second: SavedValue) -> bool:
         """Tell whether two entries were one tied weight."""
         places = [[(record.file, record.offset) for record in self.records(entry)] for entry in (first, second)]
         return places[0] == places[1]
@@ -138,11 +140,11 @@ class Reader:
             raise damaged(f"the data file {name!r} is not in its folder")
         return self.directory / name
 
-    def _open(self, record: Record) -> "_Window":
+    def _open(self, record: Record) -> "_FileRange":
         # Files stay open, so that what is read is what was verified, even if another job saves over it.
         if record.file not in self._descriptors:
             self._descriptors[record.file] = os.open(self._path(record.file), os.O_RDONLY)
-        return _Window(self._descriptors[record.file], record.offset, record.length)
+        return _FileRange(self._descriptors[record.file], record.offset, record.length)
 
     def verify(self, records: Iterable[Record]) -> None:
         """Raise unless the records are as they were written."""
@@ -156,12 +158,12 @@ class Reader:
                 list(threads.map(self._verify_each, [jobs[first::num_threads] for first in range(num_threads)]))
         self._verified.update(fresh)
 
-    def _verify_each(self, jobs: list[tuple[Record, "_Window"]]) -> None:
-        for record, window in jobs:
+    def _verify_each(self, jobs: list[tuple[Record, "_FileRange"]]) -> None:
+        for record, stream in jobs:
             if self.manifest is not None:
-                intact = window.checksum() == self.manifest["files"][record.file]["xxh3"][str(record.offset)]
-            elif intact := _archive_is_intact(window):
-                self.load(record)  # a stock checkpoint may hold anything: find out before the model is changed
+                intact = stream.checksum() == self.manifest["files"][record.file]["xxh3"][str(record.offset)]
+            elif intact := _archive_is_intact(stream):
+                self.load(record)  # A stock checkpoint may hold anything, so load it before the model changes.
             if not intact:
                 raise damaged(f"{record.key!r} in {record.file!r} fails its checksum")
 
@@ -178,7 +180,7 @@ class Reader:
             raise damaged(f"{record.key!r} does not have the shape that {METADATA_NAME} gives it")
         return value
 
-    def read_into(self, entry: Entry, box: Box, out: torch.Tensor) -> None:
+    def read_into(self, entry: SavedValue, box: Box, out: torch.Tensor) -> None:
         """Fill `out` with a box of a tensor, holding one record in memory at a time."""
         for record in self.records(entry, box):
             assert record.box is not None
@@ -195,14 +197,14 @@ class Reader:
         """Read raw elements, straight into `target` if it is plain host memory."""
         is_plain = type(target) is torch.Tensor and target.is_cpu and target.is_contiguous() and target.dtype == dtype
         rows = target if is_plain else torch.empty(target.shape, dtype=dtype, device="cpu")
-        window = self._open(record)
-        window.seek(position)
-        if window.readinto((ctypes.c_char * rows.nbytes).from_address(rows.data_ptr())) != rows.nbytes:
+        stream = self._open(record)
+        stream.seek(position)
+        if stream.readinto((ctypes.c_char * rows.nbytes).from_address(rows.data_ptr())) != rows.nbytes:
             raise damaged(f"{record.key!r} in {record.file!r} is cut short")
         if not is_plain:
             target.copy_(rows)
 
-    def read(self, entry: Entry, box: Box | None = None) -> Any:
+    def read(self, entry: SavedValue, box: Box | None = None) -> Any:
         """Return a value, a whole tensor or a box of one, on the host."""
         records = self.records(entry, box)
         if entry.shape is None:
@@ -214,7 +216,7 @@ class Reader:
         self.read_into(entry, box, out)
         return out
 
-    def read_verified(self, entry: Entry) -> Any:
+    def read_verified(self, entry: SavedValue) -> Any:
         """Verify and read a whole entry."""
         self.verify(self.records(entry))
         return self.read(entry)
@@ -224,16 +226,16 @@ class NeedsCodeError(TwinshardError):
     """A record holds more than data."""
 
 
-def _archive_is_intact(window: "_Window") -> bool:
+def _archive_is_intact(stream: "_FileRange") -> bool:
     """Check the CRCs that `torch.save` writes and `torch.load` ignores."""
     try:
-        with zipfile.ZipFile(window) as archive:
+        with zipfile.ZipFile(stream) as archive:
             return archive.testzip() is None
-    except Exception:  # a broken archive raises almost anything
+    except Exception:  # A broken archive raises almost anything.
         return False
 
 
-class _Window(io.RawIOBase):
+class _FileRange(io.RawIOBase):
     """A stretch of an open file, as a file of its own. Threads may share the descriptor."""
 
     def __init__(self, descriptor: int, start: int, length: int) -> None:

@@ -12,21 +12,21 @@ from typing import Any
 from torch import nn
 
 from twinshard.checkpoint.configs import describe
-from twinshard.checkpoint.ranks import Ranks, all_ranks
+from twinshard.checkpoint.ranks import HostGroup, all_ranks
 from twinshard.checkpoint.state import Optimizers, as_list, model_state, optimizer_state, unwrapped
-from twinshard.checkpoint.writer import Share, commit, refuse_url, remove
+from twinshard.checkpoint.writer import RankWriter, commit, refuse_url, remove
 from twinshard.errors import TwinshardError
 
 logger = logging.getLogger(__name__)
 
 
 class SaveHandle:
-    """A save that may still be running."""
+    """A save that may still be running. It owns the writing thread, and keeps its `error` until that is `reported`."""
 
     def __init__(self, work: Callable[[], None] | None = None) -> None:
-        self._error: Exception | None = None
-        self._reported = False
-        # Not a daemon: the interpreter waits for the save before it exits.
+        self.error: Exception | None = None
+        self.reported = False
+        # The thread is no daemon, so the interpreter waits for the save before it exits.
         self._thread = threading.Thread(target=self._run, args=(work,), name="twinshard-save", daemon=False)
         if work is not None:
             self._thread.start()
@@ -35,7 +35,7 @@ class SaveHandle:
         try:
             work()
         except Exception as error:
-            self._error = error
+            self.error = error
             logger.error("A background save has failed. %s", error)
 
     def done(self) -> bool:
@@ -44,12 +44,13 @@ class SaveHandle:
 
     def wait(self) -> None:
         """Return when the checkpoint is complete and on disk, or raise what stopped it."""
-        self._join()
-        if self._error is not None:
-            self._reported = True
-            raise self._error
+        self.join()
+        if self.error is not None:
+            self.reported = True
+            raise self.error
 
-    def _join(self) -> None:
+    def join(self) -> None:
+        """Wait for the save to end, without raising its error."""
         if not self.done():
             self._thread.join()
 
@@ -79,41 +80,41 @@ def save(
     ranks = idle_ranks(report=False)
     previous, path, task = _latest, Path(directory).absolute(), f"save the checkpoint {os.fspath(directory)!r}"
 
-    def prepare() -> tuple[Share, dict[str, Any] | None]:
+    def prepare() -> tuple[RankWriter, dict[str, Any] | None]:
         refuse_url(directory)
         module = unwrapped(model)
         state = {"model": model_state(module)}
         if optimizer is not None:
             state["optimizer"] = optimizer_state(module, as_list(optimizer))
-        share = Share(state, extra, rank=ranks.rank, snapshot=not wait)
+        writer = RankWriter(state, extra, rank=ranks.rank, snapshot=not wait)
         description = _try_to_describe(module) if ranks.rank == 0 else None
         path.mkdir(parents=True, exist_ok=True)
-        return share, description
+        return writer, description
 
-    share, description = ranks.attempt(task, prepare)
+    writer, description = ranks.run_on_all(task, prepare)
 
     def finish() -> None:
         try:
-            receipt = ranks.attempt(task, lambda: share.write(path))
+            data_file = ranks.run_on_all(task, lambda: writer.write(path))
         except TwinshardError:
-            remove([path / share.receipt.file])  # rank 0 never gets this receipt, so it cannot commit
+            remove([path / writer.data_file.name])  # Rank 0 never hears of this file, so it cannot commit it.
             raise
-        receipts = ranks.gather(receipt)
-        ranks.attempt(task, lambda: commit(path, receipts, description) if ranks.rank == 0 else None)
+        data_files = ranks.gather(data_file)
+        ranks.run_on_all(task, lambda: commit(path, data_files, description) if ranks.rank == 0 else None)
 
     if wait:
         finish()
     handle = _latest = SaveHandle(None if wait else finish)
-    if previous._error is not None and not previous._reported:
-        handle.wait()  # raising must not cost this checkpoint too
-        raise TwinshardError(f"This save is complete, but the one before it failed. {previous._error}")
+    if previous.error is not None and not previous.reported:
+        handle.wait()  # Finish first, so that raising does not cost this checkpoint too.
+        raise TwinshardError(f"This save is complete, but the one before it failed. {previous.error}")
     return handle
 
 
 def _try_to_describe(model: nn.Module) -> dict[str, Any] | None:
     try:
         return describe(model)
-    except Exception as error:  # only export needs the config, so it must not cost a checkpoint
+    except Exception as error:  # Only export needs the config, so it must not cost a checkpoint.
         logger.warning("The model's config is not saved, and export will need --config: %r", error)
         return None
 
@@ -121,22 +122,22 @@ def _try_to_describe(model: nn.Module) -> dict[str, Any] | None:
 @atexit.register
 def _fail_at_exit() -> None:
     """A job whose last checkpoint was lost, with nobody told, must not look to its scheduler as if it succeeded."""
-    if _latest._error is not None and not _latest._reported:
-        print(f"twinshard: exiting with status 1. {_latest._error}", file=sys.stderr, flush=True)
+    if _latest.error is not None and not _latest.reported:
+        print(f"twinshard: exiting with status 1. {_latest.error}", file=sys.stderr, flush=True)
         sys.stdout.flush()
-        os._exit(1)  # an exit handler has no other way to set the status
+        os._exit(1)  # An exit handler has no other way to set the status.
 
 
 def wait_for_save() -> None:
     """Wait for the background save, if there is one, and raise its failure unless that has been raised already."""
-    if not _latest._reported:
+    if not _latest.reported:
         _latest.wait()
 
 
-def idle_ranks(*, report: bool = True) -> Ranks:
+def idle_ranks(*, report: bool = True) -> HostGroup:
     """Return the ranks, once no background save is using their channel. `report` raises that save's failure."""
-    _latest._join()
+    _latest.join()
     ranks = all_ranks()
-    if report and _latest._error is not None:
-        ranks.attempt("go on, because a background save has failed", wait_for_save)
+    if report and _latest.error is not None:
+        ranks.run_on_all("go on, because a background save has failed", wait_for_save)
     return ranks

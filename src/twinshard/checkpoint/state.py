@@ -12,6 +12,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
+from twinshard._torch import compiled_inner
 from twinshard.errors import TwinshardError
 
 Optimizers = Optimizer | Sequence[Optimizer] | None
@@ -25,7 +26,7 @@ def unwrapped(model: nn.Module) -> nn.Module:
         raise TwinshardError(f"`model` must be a torch.nn.Module, not a {type(model).__name__}.")
     if isinstance(model, nn.parallel.DistributedDataParallel):
         return unwrapped(model.module)
-    return unwrapped(model._orig_mod) if "_orig_mod" in model._modules else model  # type: ignore[arg-type]
+    return model if (inner := compiled_inner(model)) is None else unwrapped(inner)
 
 
 def clean_name(name: str) -> str:
@@ -117,14 +118,14 @@ def as_data(value: Any, where: str) -> Any:
             result[as_data(key, f"a key of {where}")] = as_data(item, f"{where}[{key!r}]")
         return result
     if type(value).__module__ == "numpy" and getattr(value, "ndim", None) == 0:
-        return as_data(value.item(), where)  # schedulers and metrics make these unnoticed
+        return as_data(value.item(), where)  # Schedulers and metrics often hold NumPy scalars.
     if isinstance(value, DTensor):
         raise TwinshardError(
             f"{where} is a sharded tensor, which would not load on another number of ranks. "
             "Pass its full_tensor(), or save the module that owns it as a checkpoint of its own."
         )
     if type(value) in (torch.Tensor, nn.Parameter):
-        return value.detach().to("cpu", copy=True)  # a view would drag its whole storage along
+        return value.detach().to("cpu", copy=True)  # Saving a view would save its whole storage.
     if not _loads_as_data(value):
         raise TwinshardError(
             f"{where} is a {type(value).__name__}, which cannot be loaded without running code. Use numbers, strings, "

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
-from twinshard.checkpoint.reader import Entry
+from twinshard.checkpoint.reader import SavedValue
 
 
 def branches(node: Any) -> Iterator[dict[Any, Any]]:
@@ -14,18 +14,18 @@ def branches(node: Any) -> Iterator[dict[Any, Any]]:
             yield from branches(child)
 
 
-def entries(node: Any) -> Iterator[Entry]:
+def entries(node: Any) -> Iterator[SavedValue]:
     """Yield the leaves of a tree."""
-    if isinstance(node, Entry):
+    if isinstance(node, SavedValue):
         yield node
     else:
         for child in node.values():
             yield from entries(child)
 
 
-def rebuild(node: Any, read: Callable[[Entry], Any]) -> Any:
+def rebuild(node: Any, read: Callable[[SavedValue], Any]) -> Any:
     """Return a tree with `read(entry)` for each leaf, and with its lists restored."""
-    if isinstance(node, Entry):
+    if isinstance(node, SavedValue):
         return read(node)
     if node and all(isinstance(key, int) for key in node):
         return [rebuild(node[position], read) if position in node else None for position in range(max(node) + 1)]
@@ -38,7 +38,7 @@ def find_model(tree: dict[Any, Any], names: Collection[str]) -> tuple[dict[Any, 
     children.sort(key=lambda child: child[1] != "model")  # that name wins over a twin, such as a running average
 
     def num_found(node: dict[Any, Any]) -> int:
-        return sum(name in names and isinstance(child, Entry) for name, child in node.items())
+        return sum(name in names and isinstance(child, SavedValue) for name, child in node.items())
 
     parent, key = max(children, key=lambda child: num_found(child[0][child[1]]), default=({"": {}}, ""))
     if num_found(parent[key]) >= num_found(tree):
@@ -49,4 +49,4 @@ def find_model(tree: dict[Any, Any], names: Collection[str]) -> tuple[dict[Any, 
 
 
 def _looks_like_a_weight(node: Any) -> bool:
-    return isinstance(node, Entry) and bool(node.shape) and node.dtype is not None and node.dtype.is_floating_point
+    return isinstance(node, SavedValue) and bool(node.shape) and node.dtype is not None and node.dtype.is_floating_point

@@ -18,8 +18,8 @@ from torch.distributed.checkpoint.default_planner import create_default_global_s
 from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex, TensorStorageMetadata
 from torch.distributed.checkpoint.planner import SavePlan, WriteItem, WriteItemType
 
-from twinshard._torch import checkpoint_record_place
-from twinshard.checkpoint.boxes import Box, covers_once, is_first_holder, local_part
+from twinshard._torch import checkpoint_record_place, local_part
+from twinshard.checkpoint.boxes import Box, covers_once, is_first_holder
 from twinshard.checkpoint.metadata import METADATA_NAME, encode_metadata, new_checksum
 from twinshard.checkpoint.state import as_data, serialize
 from twinshard.errors import TwinshardError
@@ -30,10 +30,10 @@ _WRITEBACK_BYTES = 1 << 24
 
 
 @dataclass
-class Receipt:
-    """What a rank tells rank 0 about its data file."""
+class DataFile:
+    """The table of contents of one rank's data file. Rank 0 gathers these, and makes `.metadata` from them."""
 
-    file: str
+    name: str
     plan: SavePlan
     size_bytes: int = 0
     places: dict[MetadataIndex, tuple[int, int]] = field(default_factory=dict)  # offset and length
@@ -42,8 +42,11 @@ class Receipt:
     packed: set[str] = field(default_factory=set)  # keys of tensor subclasses, which cannot be cut up
 
 
-class Share:
-    """This rank's part of a checkpoint. With `snapshot`, a copy in host memory that training cannot change."""
+class RankWriter:
+    """Holds the records that this rank saves, until `write` has run once.
+
+    Without `snapshot` it borrows the live shards. With it, it owns a copy in host memory that training cannot change.
+    """
 
     def __init__(self, state: dict[str, Any], extra: object, *, rank: int, snapshot: bool) -> None:
         planner = DefaultSavePlanner(flatten_sharded_tensors=False)
@@ -54,7 +57,7 @@ class Share:
         values = {**values, f"extra.{rank}": extra}
         paths = {**plan.planner_data, f"extra.{rank}": ("extra", str(rank))}
         plan = SavePlan(items, planner_data={item.index.fqn: paths[item.index.fqn] for item in items})
-        self.receipt = Receipt(f"rank-{rank}-{secrets.token_hex(6)}.distcp", plan)
+        self.data_file = DataFile(f"rank-{rank}-{secrets.token_hex(6)}.distcp", plan)
         self._records: dict[object, tuple[torch.Tensor | bytes, list[MetadataIndex]]] = {}
         for item in items:
             self._add(item, values[item.index.fqn], snapshot)
@@ -65,37 +68,37 @@ class Share:
             name = "extra" if key.startswith("extra.") else key
             self._records[key] = serialize(as_data(value, name)), [item.index]
         elif type(tensor := local_part(value)) is not torch.Tensor:
-            self.receipt.packed.add(key)
+            self.data_file.packed.add(key)
             self._records[key] = serialize(tensor) if snapshot else tensor, [item.index]
         else:
             memory = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
-            if memory not in self._records:  # tied weights share one record
+            if memory not in self._records:  # Tied weights share one record.
                 self._records[memory] = _on_host(tensor, copy=True) if snapshot else tensor, []
             self._records[memory][1].append(item.index)
 
-    def write(self, directory: Path) -> Receipt:
+    def write(self, directory: Path) -> DataFile:
         """Write the data file and sync it, letting go of each record as it is written."""
-        receipt = self.receipt
+        data_file = self.data_file
         try:
-            with open(directory / receipt.file, "xb") as file:
-                sink = _Sink(file)
+            with open(directory / data_file.name, "xb") as file:
+                sink = _ChecksummedFile(file)
                 for name in list(self._records):
                     contents, indexes = self._records.pop(name)
-                    offset = receipt.size_bytes
-                    receipt.checksums[offset] = sink.write_record(contents)
+                    offset = data_file.size_bytes
+                    data_file.checksums[offset] = sink.write_record(contents)
                     if sink.elements_start is not None:
-                        receipt.elements[offset] = sink.elements_start
-                    receipt.size_bytes = file.tell()
-                    receipt.places.update(dict.fromkeys(indexes, (offset, receipt.size_bytes - offset)))
+                        data_file.elements[offset] = sink.elements_start
+                    data_file.size_bytes = file.tell()
+                    data_file.places.update(dict.fromkeys(indexes, (offset, data_file.size_bytes - offset)))
                 sync(file)
         finally:
             self._records.clear()
-        return receipt
+        return data_file
 
 
 def _writes(item: WriteItem, value: object, rank: int) -> bool:
     if item.tensor_data is not None and 0 in item.tensor_data.chunk.sizes:
-        return rank == 0 and 0 in item.tensor_data.size  # an empty tensor needs an entry; an empty shard does not
+        return rank == 0 and 0 in item.tensor_data.size  # An empty tensor needs an entry, unlike an empty shard.
     return is_first_holder(value, rank)
 
 
@@ -107,8 +110,8 @@ def _on_host(tensor: torch.Tensor, *, copy: bool) -> torch.Tensor:
     return tensor.resolve_conj().resolve_neg().to("cpu", copy=copy, memory_format=torch.contiguous_format)
 
 
-class _Sink:
-    """A file that checksums what passes through it."""
+class _ChecksummedFile:
+    """Wraps an open file for `torch.save`, and checksums each record as it passes through."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._file, self._checksum, self._num_dirty_bytes = file, new_checksum(), 0
@@ -137,8 +140,8 @@ class _Sink:
                 self.elements_start = self._file.tell()
             for start in range(0, 0 if self._error else len(view), _BLOCK_BYTES):
                 self._write_block(view[start : start + _BLOCK_BYTES])
-        except OSError as error:  # raised inside torch.save, it would come out as "unexpected pos"
-            self._error = error.with_traceback(None)  # the traceback holds a view of torch's memory
+        except OSError as error:  # If this were raised inside torch.save, it would come out as "unexpected pos".
+            self._error = error.with_traceback(None)  # The traceback holds a view of torch's memory.
         return len(view)
 
     def _write_block(self, block: memoryview) -> None:
@@ -154,22 +157,22 @@ class _Sink:
         """Do nothing: the file is synced once, at its end."""
 
 
-def commit(directory: Path, receipts: list[Receipt], description: dict[str, Any] | None) -> None:
+def commit(directory: Path, data_files: list[DataFile], description: dict[str, Any] | None) -> None:
     """Make the ranks' files the directory's checkpoint, and delete the one that it held."""
-    files = {receipt.file for receipt in receipts}
+    files = {data_file.name for data_file in data_files}
     draft = directory / f"{METADATA_NAME}.tmp"
     try:
-        _check_files(directory, receipts)
+        _check_files(directory, data_files)
         with open(draft, "wb") as file:
-            file.write(_encode(receipts, description))
+            file.write(_encode(data_files, description))
             sync(file)
         sync_path(directory)
         os.replace(draft, directory / METADATA_NAME)
     except Exception:
-        if not _names(directory / METADATA_NAME, receipts[0].file):
+        if not _names(directory / METADATA_NAME, data_files[0].name):
             remove([draft, *(directory / name for name in files)])
         raise
-    sync_path(directory)  # the rename must be on disk before the old files go
+    sync_path(directory)  # The rename must be on disk before the old files are deleted.
     sync_path(directory.parent)
     remove([path for path in directory.glob("*.distcp") if path.name not in files])
 
@@ -179,10 +182,10 @@ def _names(metadata: Path, file: str) -> bool:
     return metadata.is_file() and file.encode() in metadata.read_bytes()
 
 
-def _check_files(directory: Path, receipts: list[Receipt]) -> None:
-    for rank, receipt in enumerate(receipts):
-        path = directory / receipt.file
-        if not path.is_file() or path.stat().st_size != receipt.size_bytes:
+def _check_files(directory: Path, data_files: list[DataFile]) -> None:
+    for rank, data_file in enumerate(data_files):
+        path = directory / data_file.name
+        if not path.is_file() or path.stat().st_size != data_file.size_bytes:
             raise TwinshardError(
                 f"rank 0 does not see the file that rank {rank} wrote. "
                 "Give every rank the same folder, on a file system that they all share."
@@ -203,20 +206,24 @@ def _index(plans: list[SavePlan]) -> Metadata:
     return index
 
 
-def _encode(receipts: list[Receipt], description: dict[str, Any] | None) -> bytes:
-    index = _index([receipt.plan for receipt in receipts])
+def _encode(data_files: list[DataFile], description: dict[str, Any] | None) -> bytes:
+    index = _index([data_file.plan for data_file in data_files])
     index.storage_data = {
-        item: checkpoint_record_place(receipt.file, offset, length)
-        for receipt in receipts
-        for item, (offset, length) in receipt.places.items()
+        item: checkpoint_record_place(data_file.name, offset, length)
+        for data_file in data_files
+        for item, (offset, length) in data_file.places.items()
     }
     manifest = {
-        "world_size": len(receipts),
+        "world_size": len(data_files),
         "files": {
-            receipt.file: {"size_bytes": receipt.size_bytes, "xxh3": receipt.checksums, "elements": receipt.elements}
-            for receipt in receipts
+            data_file.name: {
+                "size_bytes": data_file.size_bytes,
+                "xxh3": data_file.checksums,
+                "elements": data_file.elements,
+            }
+            for data_file in data_files
         },
-        "packed": sorted(set().union(*(receipt.packed for receipt in receipts))),
+        "packed": sorted(set().union(*(data_file.packed for data_file in data_files))),
         "pretrained": description,
     }
     return encode_metadata(index, manifest)

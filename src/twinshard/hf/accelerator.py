@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 from twinshard.api import shard
 from twinshard.checkpoint import load, save
-from twinshard.checkpoint.collect import Collector
+from twinshard.checkpoint.collect import FullTensors
 from twinshard.checkpoint.saving import idle_ranks
 from twinshard.checkpoint.state import model_state, tied_names, unwrapped
 from twinshard.comm.launchers import count_ranks
@@ -43,7 +43,7 @@ class Accelerator(accelerate.Accelerator):
     def adopt(cls, accelerator: accelerate.Accelerator, shard_options: Mapping[str, Any] | None) -> None:
         """Turn a stock accelerator into one of these. `Trainer` makes its own, and offers no way to pass one."""
         accelerator.__class__ = cls
-        accelerator._start_sharding(shard_options)
+        cls._start_sharding(accelerator, shard_options)
 
     def _start_sharding(self, shard_options: Mapping[str, Any] | None) -> None:
         refuse_other_sharding(vars(self.state))  # `accelerate launch` sets these through the environment
@@ -73,7 +73,7 @@ class Accelerator(accelerate.Accelerator):
                 "Use a mesh of all ranks here, and a plain loop for tensor parallelism."
             )
         if not is_sharded(model):
-            with _frozen(model, unless=trained):  # no fp32 master shards for a model that is only evaluated
+            with _frozen(model, unless=trained):  # A model that is only evaluated needs no fp32 master shards.
                 shard(model, **{"param_dtype": _DTYPES.get(self.mixed_precision), **options})
         elif _has_whole_parameters(model):
             shard(model, **options)
@@ -102,15 +102,15 @@ class Accelerator(accelerate.Accelerator):
         """Return the whole weights in the first rank's host memory, and nothing on the others. Call it on all."""
         ranks, model = idle_ranks(), unwrapped(model)
         state = model_state(model)
-        collector = Collector(ranks, {name: value for name, value in state.items() if isinstance(value, torch.Tensor)})
+        full = FullTensors(ranks, {name: value for name, value in state.items() if isinstance(value, torch.Tensor)})
         if ranks.rank != 0:
-            collector.serve()
+            full.serve()
             return {}
         first_names = {name: names[0] for names in tied_names(model) for name in names}
-        with collector:
-            for name in collector.meta:
+        with full:
+            for name in full.meta:
                 first = first_names.get(name, name)
-                state[name] = collector.fetch(name) if first == name else state[first]
+                state[name] = full.fetch(name) if first == name else state[first]
         return state
 
     def save_state(self, output_dir: str | None = None, safe_serialization: bool = True, **kwargs: Any) -> Any:

@@ -30,8 +30,8 @@ class _Recipe:
     keys: dict[Any, list[str]] = field(default_factory=lambda: defaultdict(list))  # by the pattern that matched
 
 
-class Sources:
-    """Where each of a model's weights comes from. `shapes` has those that the files provide."""
+class WeightSources:
+    """Maps each of a model's weights to the stored tensors that make it. `shapes` has those that the files provide."""
 
     def __init__(self, model: Any, files: WeightFiles) -> None:
         self._model, self._files = model, files

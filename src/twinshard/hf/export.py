@@ -16,10 +16,10 @@ from torch import nn
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.dynamic_module_utils import custom_object_save
 
-from twinshard.checkpoint.collect import Collector
+from twinshard.checkpoint.collect import FullTensors
 from twinshard.checkpoint.configs import active_adapters, describe, is_peft_wrapper
-from twinshard.checkpoint.ranks import Ranks
-from twinshard.checkpoint.reader import Entry, Reader
+from twinshard.checkpoint.ranks import HostGroup
+from twinshard.checkpoint.reader import Reader, SavedValue
 from twinshard.checkpoint.saving import idle_ranks
 from twinshard.checkpoint.state import missing_names, model_state, some, tied_names, unwrapped
 from twinshard.checkpoint.tree import find_model
@@ -52,23 +52,21 @@ def save_pretrained(
     """
     ranks, task = idle_ranks(), f"save the model to {os.fspath(directory)!r}"
     module = unwrapped(model)
-    state = ranks.attempt(task, lambda: model_state(module))
-    collector = Collector(ranks, {name: value for name, value in state.items() if isinstance(value, torch.Tensor)})
+    state = ranks.run_on_all(task, lambda: model_state(module))
+    full = FullTensors(ranks, {name: value for name, value in state.items() if isinstance(value, torch.Tensor)})
 
     def write() -> None:
         if ranks.rank != 0:
-            return collector.serve()
-        with collector:
+            return full.serve()
+        with full:
             refuse_url(directory)
             if (description := describe(module)) is None:
                 raise TwinshardError(f"{type(module).__name__} is not a transformers model. Use twinshard.save.")
             first_names = {name: names[0] for names in tied_names(module) for name in names}
-            folder = _Folder(
-                module, description, collector.meta, lambda a, b: first_names.get(a, a) == first_names.get(b)
-            )
-            folder.write(Path(directory), collector.fetch, tokenizer, dtype, max_file_bytes)
+            folder = _Export(module, description, full.meta, lambda a, b: first_names.get(a, a) == first_names.get(b))
+            folder.write(Path(directory), full.fetch, tokenizer, dtype, max_file_bytes)
 
-    ranks.attempt(task, write)
+    ranks.run_on_all(task, write)
 
 
 def export(
@@ -91,7 +89,9 @@ def export(
         model, description = _rebuild(reader, config)
         expected = model.state_dict()
         saved = find_model(reader.tree, expected)[0]
-        entries = {name: node for name, node in saved.items() if isinstance(node, Entry) and node.shape is not None}
+        entries = {
+            name: node for name, node in saved.items() if isinstance(node, SavedValue) and node.shape is not None
+        }
         meta = {name: torch.empty(node.shape or (), dtype=node.dtype, device="meta") for name, node in entries.items()}
         wrong = missing_names(model, expected, saved)
         wrong += [name for name in meta if name in expected and meta[name].shape != expected[name].shape]
@@ -100,13 +100,13 @@ def export(
             raise TwinshardError(
                 f"the checkpoint and the config disagree on {some(wrong)}. Name another with --config."
             )
-        folder = _Folder(model, description, meta, lambda a, b: reader.same_records(entries[a], entries[b]))
+        folder = _Export(model, description, meta, lambda a, b: reader.same_records(entries[a], entries[b]))
         folder.write(
             Path(directory), lambda name: reader.read_verified(entries[name]), tokenizer, dtype, max_file_bytes
         )
 
     with ExitStack() as stack:
-        Ranks().attempt(f"export {os.fspath(checkpoint)!r}", write)
+        HostGroup().run_on_all(f"export {os.fspath(checkpoint)!r}", write)
 
 
 def _rebuild(reader: Reader, config_name: str | None) -> tuple[Any, dict[str, Any]]:
@@ -145,8 +145,8 @@ def _only_adapter(description: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     return next(iter(description["adapters"].items()))
 
 
-class _Folder:
-    """The files for a model. `weights` are whole meta tensors, and `model` only lends its rules for naming them."""
+class _Export:
+    """Writes one model's folder. `weights` are whole meta tensors, and `model` is used only for its naming rules."""
 
     def __init__(
         self, model: Any, description: dict[str, Any], weights: Tensors, are_tied: Callable[[str, str], bool]

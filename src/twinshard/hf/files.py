@@ -45,7 +45,7 @@ def find_file(name: str, filename: str, revision: str | None = None) -> str | No
 
 
 class WeightFiles:
-    """The tensors of a model's files. `meta` has their shapes and dtypes."""
+    """An index of the tensors in a model's files, with their shapes and dtypes in `meta`. It keeps no file open."""
 
     def __init__(self, name: str, revision: str | None) -> None:
         self.meta: dict[str, torch.Tensor] = {}
@@ -123,7 +123,7 @@ def write_weights(
             assert tensor.shape == meta[key].shape, key
             file.seek(offset)
             file.writelines(_blocks(tensor, meta[key].dtype))
-            del tensor  # or it would live while the next one is fetched
+            del tensor  # Otherwise it would stay in memory while the next one is fetched.
     assert not places, f"nothing was written for {sorted(places)}"
     if len(files) > 1:
         weight_map = {key: name for name, contents in files.items() for key in contents}

@@ -19,6 +19,7 @@ Step = Callable[[Tensor], Tensor]
 
 # Slices that stay in a CPU's cache, or that keep a GPU's matrix units busy.
 _CPU_CHUNK_BYTES, _GPU_CHUNK_BYTES = 8 << 20, 128 << 20
+_HOOKS_ATTRIBUTE = "_twinshard_chunked_head"
 _ELEMENTWISE = {"mul", "__mul__", "__rmul__", "div", "__truediv__", "tanh", "sigmoid", "float", "to", "contiguous"}
 
 
@@ -34,18 +35,18 @@ def chunked_loss(model: Model, *, chunk_bytes: int | None = None) -> Model:
     head = causal_lm.get_output_embeddings() if hasattr(causal_lm, "get_output_embeddings") else None
     if head is None:
         raise TwinshardError(f"{type(model).__name__} has no language-model head. Pass a transformers causal LM.")
-    if not hasattr(causal_lm, "_twinshard_chunked_head"):
-        hooks = causal_lm._twinshard_chunked_head = _HeadHooks()
+    if (hooks := vars(causal_lm).get(_HOOKS_ATTRIBUTE)) is None:
+        hooks = vars(causal_lm)[_HOOKS_ATTRIBUTE] = _HeadHooks()
         causal_lm.register_forward_pre_hook(hooks.before_model, with_kwargs=True)
         causal_lm.register_forward_hook(hooks.after_model, prepend=True, always_call=True)
         head.register_forward_pre_hook(hooks.before_head)
         head.register_forward_hook(hooks.after_head, prepend=True)
-    causal_lm._twinshard_chunked_head.chunk_bytes = chunk_bytes
+    hooks.chunk_bytes = chunk_bytes
     return model
 
 
 class _HeadHooks:
-    """Run the head on no tokens, and put a placeholder in its output's place."""
+    """Runs the head on no tokens, and replaces its output with a placeholder. Its state lasts for one forward."""
 
     chunk_bytes: int | None = None
     has_labels = False

@@ -3,9 +3,9 @@
 The stock loop runs unchanged. The accelerator shards, and the overrides here save and load without a whole copy.
 """
 
+import contextlib
 import json
 import os
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,8 +16,9 @@ from torch import nn
 from transformers.trainer import SCHEDULER_NAME, TRAINER_STATE_NAME, TRAINING_ARGS_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
+from twinshard._torch import buffer_table, child_table, parameter_table
 from twinshard.api import gathered
-from twinshard.checkpoint import is_checkpoint, load, save
+from twinshard.checkpoint import find_checkpoints, is_checkpoint, load, on_first_rank, save
 from twinshard.checkpoint.configs import active_adapters
 from twinshard.checkpoint.saving import idle_ranks
 from twinshard.checkpoint.state import clean_name, unwrapped
@@ -65,7 +66,7 @@ class ShardedTrainerMixin(_Base):
         given = (*args, *kwargs.values())
         self._given_shards = any(isinstance(each, nn.Module) and is_sharded(each) for each in given)
         super().__init__(*args, **kwargs)
-        # Last, because TRL's constructors go on changing the model after Trainer's has returned.
+        # Sharding comes last, because TRL's constructors go on changing the model after Trainer's has returned.
         self.accelerator.shard_model(self.model)
         if self.optimizer is not None:
             follow_shards(self.optimizer)
@@ -94,9 +95,7 @@ class ShardedTrainerMixin(_Base):
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
         """As stock, but `resume_from_checkpoint=True` passes over a checkpoint whose save was cut short."""
         if resume_from_checkpoint is True:
-            ranks, folder = idle_ranks(), Path(self.args.output_dir)
-            latest = ranks.attempt("resume", lambda: _latest_checkpoint(folder) if ranks.rank == 0 else None)
-            resume_from_checkpoint = ranks.broadcast(latest)
+            resume_from_checkpoint = on_first_rank(_latest_checkpoint, Path(self.args.output_dir))
         return super().train(resume_from_checkpoint, *args, **kwargs)
 
     # Saving
@@ -110,7 +109,7 @@ class ShardedTrainerMixin(_Base):
             self._export(folder)
         if for_checkpoint and args.save_only_model and args.load_best_model_at_end:
             save(folder, self._checkpointed())
-        idle_ranks().attempt(f"save to {str(folder)!r}", lambda: self._save_companions(folder))
+        idle_ranks().run_on_all(f"save to {str(folder)!r}", lambda: self._save_companions(folder))
         if args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=args.hub_revision)
 
@@ -126,7 +125,7 @@ class ShardedTrainerMixin(_Base):
             state = self.accelerator.get_state_dict(model)
             # safetensors refuses two names for one tensor.
             unshared = {name: value.clone() for name, value in state.items()}
-            idle_ranks().attempt(f"save to {str(folder)!r}", lambda: self._save(str(folder), unshared))
+            idle_ranks().run_on_all(f"save to {str(folder)!r}", lambda: self._save(str(folder), unshared))
 
     def _save_companions(self, folder: Path) -> None:
         if not self.args.should_save:
@@ -144,7 +143,7 @@ class ShardedTrainerMixin(_Base):
     def _save_rng_state(self, output_dir: str) -> None:
         """The trainer's state is written next, and must mean that every rank has finished."""
         save_own = super()._save_rng_state
-        idle_ranks().attempt(f"save the checkpoint {output_dir!r}", lambda: save_own(output_dir))
+        idle_ranks().run_on_all(f"save the checkpoint {output_dir!r}", lambda: save_own(output_dir))
 
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
         super()._save_checkpoint(model, trial)
@@ -156,7 +155,7 @@ class ShardedTrainerMixin(_Base):
         self.accelerator.shard_model(self.model)  # `model_init` may just have made a new one
         if not is_checkpoint(resume_from_checkpoint):
             super()._load_from_checkpoint(resume_from_checkpoint, model)
-        elif not (self.is_in_train and _has_optimizer(resume_from_checkpoint)):  # else the weights come with it
+        elif not (self.is_in_train and _has_optimizer(resume_from_checkpoint)):  # Or the weights load with it.
             load(resume_from_checkpoint, self._checkpointed())
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
@@ -223,20 +222,18 @@ def _has_optimizer(checkpoint: str) -> bool:
 
 
 def _latest_checkpoint(folder: Path) -> str:
-    numbered = [
-        (int(match[1]), path)
-        for path in folder.glob(f"{PREFIX_CHECKPOINT_DIR}-*")
-        if (match := re.fullmatch(rf"{PREFIX_CHECKPOINT_DIR}-(\d+)", path.name))
-    ]
-    for _, path in sorted(numbered, reverse=True):
-        try:
-            json.loads((path / TRAINER_STATE_NAME).read_bytes())  # it is written last
-        except (FileNotFoundError, NotADirectoryError, ValueError):
-            continue
-        return str(path)
+    if found := find_checkpoints(folder, f"{PREFIX_CHECKPOINT_DIR}-", _has_trainer_state):
+        return str(found[max(found)])
     raise TwinshardError(
         f"{str(folder)!r} holds no complete checkpoint. Leave out resume_from_checkpoint to start anew."
     )
+
+
+def _has_trainer_state(checkpoint: Path) -> bool:
+    """The trainer's state is written last, so a checkpoint is complete if that can be read."""
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError, ValueError):
+        return json.loads((checkpoint / TRAINER_STATE_NAME).read_bytes()) is not None
+    return False
 
 
 def _trained_part(model: nn.Module, optimized: set[nn.Parameter]) -> nn.Module:
@@ -247,6 +244,6 @@ def _trained_part(model: nn.Module, optimized: set[nn.Parameter]) -> nn.Module:
         if isinstance(value, torch.Tensor) and (not is_parameter or value.requires_grad or value in optimized):
             owner, (*path, key) = part, clean_name(name).split(".")
             for step in path:
-                owner = owner._modules.setdefault(step, nn.Module())  # type: ignore[assignment]
-            (owner._parameters if is_parameter else owner._buffers)[key] = value  # type: ignore[assignment]
+                owner = child_table(owner).setdefault(step, nn.Module())
+            (parameter_table if is_parameter else buffer_table)(owner)[key] = value
     return part

@@ -11,17 +11,17 @@ import transformers
 from torch import nn
 from transformers.initialization import meta_device_safe_creation_ops
 
-from twinshard._torch import make_dtensor
+from twinshard._torch import buffer_table, local_part, make_dtensor, spec_of
 from twinshard.api import shard, start_ranks
 from twinshard.checkpoint import is_checkpoint
-from twinshard.checkpoint.boxes import Box, local_part
-from twinshard.checkpoint.ranks import Ranks
+from twinshard.checkpoint.boxes import Box
+from twinshard.checkpoint.ranks import HostGroup
 from twinshard.checkpoint.saving import idle_ranks
 from twinshard.checkpoint.state import missing_names, some, tied_names
 from twinshard.comm.groups import device_of
 from twinshard.engine.params.shards import bindings_of, replace
 from twinshard.errors import TwinshardError
-from twinshard.hf.conversions import Sources
+from twinshard.hf.conversions import WeightSources
 from twinshard.hf.files import WeightFiles, find_file
 
 logger = logging.getLogger(__name__)
@@ -65,14 +65,14 @@ def from_pretrained(
         model = build_empty(settings, model_class, name, trust_remote_code, dtype=chosen, **options)
         if model.can_generate() and find_file(name, "generation_config.json", revision):
             model.generation_config = transformers.GenerationConfig.from_pretrained(name, revision=revision or "main")
-        return _Loading(model, Sources(model, files), ranks, may_add_head=model_class is not None)
+        return _Loading(model, WeightSources(model, files), ranks, may_add_head=model_class is not None)
 
-    loading = ranks.attempt(task, build)
-    for differing in ranks.all_gather(ranks.attempt(task, loading.find_false_ties)):
+    loading = ranks.run_on_all(task, build)
+    for differing in ranks.all_gather(ranks.run_on_all(task, loading.find_untied)):
         loading.untie(differing)
-    new_weights = ranks.broadcast(ranks.attempt(task, loading.make_the_rest))
+    new_weights = ranks.broadcast(ranks.run_on_all(task, loading.init_unstored))
     model = shard(loading.model, initialize=False, **shard_options)
-    ranks.attempt(task, lambda: loading.fill(new_weights, offload=shard_options.get("offload", False)))
+    ranks.run_on_all(task, lambda: loading.fill(new_weights, offload=shard_options.get("offload", False)))
     return model.eval()
 
 
@@ -112,7 +112,7 @@ def stays_fp32(model: Any, name: str, dtype: torch.dtype) -> bool:
 class _Loading:
     """The steps from a model on the meta device to a loaded one. Making one checks names and shapes."""
 
-    def __init__(self, model: Any, sources: Sources, ranks: Ranks, *, may_add_head: bool) -> None:
+    def __init__(self, model: Any, sources: WeightSources, ranks: HostGroup, *, may_add_head: bool) -> None:
         self.model, self.sources, self.ranks = model, sources, ranks
         state = model.state_dict()
         for name, shape in sources.shapes.items():
@@ -144,7 +144,7 @@ class _Loading:
             return False
         return self.model.base_model is not self.model and not name.startswith(f"{self.model.base_model_prefix}.")
 
-    def find_false_ties(self) -> list[str]:
+    def find_untied(self) -> list[str]:
         """Name the weights that the config ties but the files store differently. Each rank compares its share."""
         differing = []
         for first, *others in filter(None, map(self._stored, tied_names(self.model))):
@@ -165,7 +165,7 @@ class _Loading:
             }
 
     @torch.no_grad()
-    def make_the_rest(self) -> dict[str, torch.Tensor]:
+    def init_unstored(self) -> dict[str, torch.Tensor]:
         """Compute or read the buffers, and return values for the weights that the files lack.
 
         The model's initialiser runs while the stored weights are still on the meta device, where it cannot harm them.
@@ -179,7 +179,8 @@ class _Loading:
                 torch.utils.swap_tensors(param, nn.Parameter(_unset(param), param.requires_grad))
                 new[names[0]] = param
         for module in model.modules():
-            module._buffers.update({key: _unset(old) for key, old in module._buffers.items() if old is not None})
+            table = buffer_table(module)
+            table.update({key: _unset(old) for key, old in table.items() if old is not None})
         model.initialize_weights()
         buffers = dict(model.named_buffers())
         for name in self._stored(list(buffers)):
@@ -203,7 +204,7 @@ class _Loading:
             local = torch.empty(local_part(param).shape, dtype=param.dtype, device=place, pin_memory=pinned)
             if box.numel:
                 local.copy_(self.sources.read(stored[0], box) if stored else new_weights[names[0]][box.slices])
-            replace(param, nn.Parameter(make_dtensor(local, param._spec), param.requires_grad), bindings[param])
+            replace(param, nn.Parameter(make_dtensor(local, spec_of(param)), param.requires_grad), bindings[param])
 
 
 def _unset(tensor: torch.Tensor) -> torch.Tensor:
