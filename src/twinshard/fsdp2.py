@@ -45,6 +45,7 @@ def fully_shard(
         reshard_after_forward=reshard_after_forward,
     )
     ignored = set(ignored_params or ())
+    # All parameters are checked before any is replaced, so that an error leaves the model as it was.
     fresh: dict[nn.Parameter, list[shards.Binding]] = {}
     for each in modules:
         if isinstance(each, nn.ModuleList | nn.ModuleDict) and type(each).forward is nn.Module.forward:
@@ -70,6 +71,7 @@ def fully_shard(
         shards.replace(
             parameter, shards.make_shard(parameter, options, master=False) if shard is None else shard, places
         )
+    # Each call makes its module a root. A later call on a parent takes that over, and the first pass builds the engine.
     for each in modules:
         shards.place_buffers(each, options.mesh, from_first=False)
         make_root(configure(each, ShardConfig(options, is_block=None, ignored=ignored)))

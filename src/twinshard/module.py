@@ -1,7 +1,7 @@
 """What a sharded module can do: FSDP2's `FSDPModule` methods, which other libraries call, and `no_sync`."""
 
 import copy
-import sys
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -31,6 +31,7 @@ def configure(module: nn.Module, config: ShardConfig) -> ModuleHook:
 
 
 def make_root(hook: ModuleHook) -> None:
+    """Make a module the root of a sharded model, and set the flags by which transformers recognises FSDP."""
     hook.become_root()
     for module in hook.module.modules():
         if hasattr(type(module), "generate") or (module is hook.module and hook.config and not hook.config.is_drop_in):
@@ -51,13 +52,13 @@ def refuse_stock_fsdp(model: nn.Module) -> None:
 
 @cache
 def _sharded_class(original: type) -> type:
-    """It keeps the original's names, because transformers writes them into configs and looks up conversions by them."""
+    """The subclass keeps the original's name, which transformers writes into configs and looks conversions up by."""
     names = {"__module__": original.__module__, "__qualname__": original.__qualname__, "_unsharded_class": original}
     return type(original)(original.__name__, (ShardedModule, original), names)
 
 
 def _hint(self: object, *args: object, **kwargs: object) -> None:
-    """Accepted and not needed: it tunes a part of FSDP2 that twinshard schedules by itself, and changes no result."""
+    """This setting is ignored. It changes no result, and tunes a part of FSDP2 that twinshard schedules by itself."""
 
 
 def _refusal(name: str, remedy: str) -> Callable[..., NoReturn]:
@@ -68,8 +69,13 @@ def _refusal(name: str, remedy: str) -> Callable[..., NoReturn]:
 
 
 class ShardedModule(FSDPModule):
+    """Mixed into the class of the root and of each block. It owns no state, which is all in the module's hook.
+
+    The private names that it defines override those of `FSDPModule` and `nn.Module`.
+    """
+
     _unsharded_class: type
-    _orig_cls_mro_index = 3
+    _orig_cls_mro_index = 3  # Where torch finds the user's class: after the subclass, this class and `FSDPModule`.
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         """`type(model)(config)`, and slicing a container, make ordinary modules."""
@@ -90,7 +96,7 @@ class ShardedModule(FSDPModule):
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
-        """Say that more micro-batches follow. The plan decides whether that saves any traffic."""
+        """Accumulate gradients over micro-batches. The plan decides which blocks put off their reduce-scatter."""
         sync = self._hook.model.grad_sync
         before, sync.reduce_scatter = sync.reduce_scatter, False
         try:
@@ -109,7 +115,7 @@ class ShardedModule(FSDPModule):
         return super().state_dict(*args, **kwargs)  # type: ignore[misc]
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
-        """Takes shards, or whole tensors that every rank has."""
+        """Load DTensors, or full tensors that every rank has."""
         self.reshard()
         root, state_dict = self._hook.model.root.config, copy.copy(state_dict)
         for name, parameter in cast(nn.Module, self).named_parameters(remove_duplicate=False):
@@ -123,10 +129,11 @@ class ShardedModule(FSDPModule):
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         self.reshard()
+        # This skips `FSDPModule._apply`, which reads FSDP2's state. The next pass picks up the new shards.
         return super(FSDPModule, self)._apply(*args, **kwargs)  # type: ignore[misc]
 
     def unshard(self, async_op: bool = False) -> UnshardHandle | None:
-        """Have this module's weights whole until `reshard` or the next forward."""
+        """All-gather this module's weights, and keep them unsharded until `reshard` or the next forward."""
         if self._hook.model.full_params is None:
             forward.pin(self._hook.ready_info(keep_pinned=True))
         return UnshardHandle() if async_op else None
@@ -189,7 +196,11 @@ class ShardedModule(FSDPModule):
 
 
 class _ForwardMethods:
-    """What torch's `register_fsdp_forward_method` calls before and after a method."""
+    """Stands in for FSDP2's state in `register_fsdp_forward_method`, and owns the method calls that are under way.
+
+    Torch does not call `_post_forward` if the method raises. So the guard keeps the method's frame, to tell whether it
+    still runs, and the next outermost call clears what is left.
+    """
 
     def __init__(self) -> None:
         self._calls: list[tuple[ModuleHook, forward.UnshardedScope, bool]] = []  # The flag marks the outermost call.
@@ -202,7 +213,7 @@ class _ForwardMethods:
         if is_outermost := not state.guard.is_inside():
             self._calls.clear()
             state.begin_pass()
-            state.guard.method_frame = sys._getframe(1)
+            state.guard.method_frame = inspect.currentframe().f_back  # type: ignore[union-attr]
         info = hook.ready_info()
         forward.begin_call(info, (args, kwargs))
         self._calls.append((hook, forward.UnshardedScope(info, None), is_outermost))

@@ -1,4 +1,4 @@
-"""Finds a model's repeated blocks."""
+"""Finds a model's blocks, the repeated layers that are all-gathered one at a time. FSDP calls this auto-wrapping."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -17,16 +17,20 @@ def has_parameters(module: nn.Module) -> bool:
 
 
 def is_composite(module: nn.Module) -> bool:
+    """Whether a module has submodules with parameters. A parametrized layer still counts as a single layer."""
     return any(has_parameters(child) for name, child in module.named_children() if name != "parametrizations")
 
 
 def is_norm(module: nn.Module) -> bool:
+    """Libraries define their own norm classes, so this goes by name. A wrong guess changes only the grouping."""
     return any("norm" in kind.__name__.lower() for kind in type(module).__mro__) and not is_composite(module)
 
 
 def find_blocks(model: nn.Module, blocks: Blocks | None = None) -> list[nn.Module]:
+    """The modules that `blocks` selects, or else the repeated layers, in the order in which the model lists them."""
     if blocks is not None:
         return _select(model, blocks)
+    # Transformers models name the classes of their layers.
     hinted = {name for module in model.modules() for name in getattr(module, "_no_split_modules", None) or ()}
     counts = Counter(type(module).__name__ for module in model.modules())
     found = _outermost(model, {name for name in hinted if counts[name] > 1}) or _siblings(model)
@@ -34,7 +38,10 @@ def find_blocks(model: nn.Module, blocks: Blocks | None = None) -> list[nn.Modul
 
 
 def _outermost(parent: nn.Module, hinted: set[str]) -> list[nn.Module]:
-    """The outermost layers in lists, so that experts which only some ranks run stay within their layer."""
+    """The outermost composite modules that are in a list, or whose class is `hinted`.
+
+    Going deeper would make a block of each expert, and the ranks would then all-gather different blocks.
+    """
     children = [child for child in parent.children() if is_composite(child)]
     kinds = Counter(map(type, children))
     listed = isinstance(parent, nn.ModuleList) or (
@@ -47,6 +54,7 @@ def _outermost(parent: nn.Module, hinted: set[str]) -> list[nn.Module]:
             continue
         inner = _outermost(child, hinted)
         compiled = compiled_inner(child) is not None
+        # A list may also hold containers of blocks: a stage of several layers, or a tower such as a vision encoder.
         is_stage = not compiled and any(type(module).__name__ in hinted for module in inner)
         is_tower = bool(inner) and kinds[type(child)] == 1 and not isinstance(parent, nn.ModuleList)
         is_block = listed and not (is_stage or is_tower or isinstance(child, nn.ModuleList | nn.ModuleDict))
@@ -55,7 +63,7 @@ def _outermost(parent: nn.Module, hinted: set[str]) -> list[nn.Module]:
 
 
 def _siblings(parent: nn.Module) -> list[nn.Module]:
-    """Failing that, siblings of one class, such as the layers of a plain MLP."""
+    """The fallback for a model without lists of composite layers: siblings of one class, as in a plain MLP."""
     children = [child for child in parent.children() if has_parameters(child) and not is_norm(child)]
     kinds = Counter(map(type, children))
     listed = isinstance(parent, nn.ModuleList | nn.Sequential)
@@ -67,6 +75,7 @@ def _siblings(parent: nn.Module) -> list[nn.Module]:
 
 
 def _select(model: nn.Module, blocks: Blocks) -> list[nn.Module]:
+    """Resolve the user's `blocks` argument: a predicate, or any of modules, classes and class names."""
     modules = [module for module in model.modules() if module is not model and has_parameters(module)]
     if callable(blocks) and not isinstance(blocks, type | nn.Module):
         return [module for module in modules if blocks(module)]

@@ -13,13 +13,14 @@ from twinshard.engine.params import shards
 from twinshard.errors import TwinshardError
 from twinshard.options import Options
 
+# New tensors are filled with NaN, or with this byte, so that we can tell if no initialiser has written to them.
 _BLANK_BYTE = 0xA5
 
 
 def initialize(
     model: nn.Module, blocks: Collection[nn.Module], blank: Collection[torch.Tensor], options: Options
 ) -> None:
-    """Give every `blank` parameter a shard, and every `blank` buffer a value. The other tensors keep theirs.
+    """Materialise and initialise the `blank` tensors, and shard the parameters among them. The others are kept.
 
     A module's initialiser may also set its descendants' weights, as GPT-2's does. So for each block in turn,
     and then for the rest, all initialisers at or above it run while every other tensor is on the meta device.
@@ -36,6 +37,7 @@ def initialize(
     seed = int(shards.from_first_rank(torch.randint(2**62, (), device="cpu"), options.mesh))
 
     def bind(tensor: torch.Tensor, place: torch.device | str) -> torch.Tensor:
+        """Register an empty full tensor in all the places of `tensor`, so that tied weights stay tied."""
         stand_in = torch.empty(tensor.shape, dtype=tensor.dtype, device=place)
         if isinstance(tensor, nn.Parameter):
             stand_in = nn.Parameter(stand_in, tensor.requires_grad)
@@ -53,6 +55,7 @@ def initialize(
             tensors = [tensor for tensor in tensors if tensor in waiting and tensor not in values]
             for tensor in tensors:
                 _mark_blank(bind(tensor, device))
+            # Every rank draws the same full weights, and keeps its shard. The user's generators are left as they were.
             with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.no_grad():
                 torch.default_generator.manual_seed(seed + number)
                 if device.type == "cuda":
@@ -60,10 +63,11 @@ def initialize(
                 for run in _initializers(model, part, blocks if part is model else (), None) if tensors else ():
                     run()
             for tensor in tensors:
-                table, key = slots[tensor][0]
+                table, key = slots[tensor][0]  # An initialiser may have registered a new tensor there.
                 values[tensor] = _finish(waiting[tensor], tensor, table[key].detach(), options)
                 bind(tensor, "meta")
     finally:
+        # Put the originals back first, so that an initialiser that raises leaves the model as it was.
         for tensor, places in slots.items():
             for table, key in places:
                 table[key] = tensor
@@ -90,6 +94,7 @@ def _is_blank(tensor: torch.Tensor) -> bool:
 
 
 def _finish(name: str, tensor: torch.Tensor, value: torch.Tensor, options: Options) -> torch.Tensor:
+    """Check an initialised full `value`, and return what takes the place of `tensor`: a shard, or the buffer."""
     if value.numel() and _is_blank(value):
         raise TwinshardError(
             f"{name} is on the meta device, and nothing initialises all of it. Give its module a reset_parameters() "
@@ -105,7 +110,10 @@ def _finish(name: str, tensor: torch.Tensor, value: torch.Tensor, options: Optio
 def _initializers(
     module: nn.Module, part: nn.Module, skipped: Collection[nn.Module], recipe: Callable[[nn.Module], None] | None
 ) -> Iterator[Callable[[], None]]:
-    """Children first, for `part`, what is below it, and what is above it. Transformers models bring a `recipe`."""
+    """The initialisers of `part`, its descendants and its ancestors, with children before their parents.
+
+    `recipe` is the `_init_weights` of the nearest transformers model, which that library applies to every module.
+    """
     recipe = getattr(module, "_init_weights", None) if hasattr(type(module), "_init_weights") else recipe
     for child in module.children():
         if child not in skipped and (module is part or any(inner is part for inner in child.modules())):

@@ -1,4 +1,4 @@
-"""Turns whole parameters into shards: `Shard(0)` DTensors, split as FSDP2 splits them."""
+"""Turns full parameters into sharded ones: `Shard(0)` DTensors, chunked as FSDP2 chunks them."""
 
 import hashlib
 from collections import defaultdict
@@ -28,17 +28,19 @@ from twinshard.comm import groups
 from twinshard.errors import RankMismatchError, TwinshardError
 from twinshard.options import Options
 
-Binding = tuple[dict[str, Any], str]  # a module's parameter table, and a key in it
+Binding = tuple[dict[str, Any], str]  # A place where a module registers a tensor: one of its tables, and the key.
 
-# The shards that took the place of parameters which something still holds, such as an optimizer that was built early.
+# Maps an original parameter to its sharded one, for as long as something, such as an early optimizer, holds on to it.
 replacements: WeakIdKeyDictionary = WeakIdKeyDictionary()
-# For each local shard, the empty storage that its DTensor had. Assigning `.data` swaps that, and drops the values.
+# Maps a local shard to the empty storage of the DTensor around it. `parameter.data = value` replaces only that storage
+# and silently drops the value, so comparing storages is how we notice such an assignment.
 wrapper_storages: WeakIdKeyDictionary = WeakIdKeyDictionary()
-# For a mesh of data-parallel and then tensor-parallel dimensions, its two halves.
-_halves: dict[DeviceMesh, tuple[DeviceMesh, DeviceMesh]] = {}
+# Maps the joint mesh of a tensor-parallel parameter to its data-parallel and its tensor-parallel submesh.
+_submeshes: dict[DeviceMesh, tuple[DeviceMesh, DeviceMesh]] = {}
 
 
 def bindings_of(model: nn.Module) -> dict[nn.Parameter, list[Binding]]:
+    """Every place where each parameter is registered. A tied parameter has several."""
     bindings = defaultdict(list)
     for module in model.modules():
         for key, parameter in parameter_table(module).items():
@@ -48,16 +50,17 @@ def bindings_of(model: nn.Module) -> dict[nn.Parameter, list[Binding]]:
 
 
 def is_sharded(parameter: torch.Tensor, mesh: DeviceMesh) -> bool:
+    """Whether a parameter is sharded over the data-parallel `mesh`, with or without tensor parallelism."""
     if not isinstance(parameter, DTensor):
         return False
-    return parameter.device_mesh == mesh or _halves.get(parameter.device_mesh, [None])[0] == mesh
+    return parameter.device_mesh == mesh or _submeshes.get(parameter.device_mesh, [None])[0] == mesh
 
 
 def tensor_parallel_layout(parameter: DTensor, mesh: DeviceMesh) -> tuple[DeviceMesh, Sequence[Placement]] | None:
-    """How a sharded parameter is still split once it has been gathered over `mesh`."""
+    """How a sharded parameter is still split once it has been all-gathered over `mesh`."""
     if parameter.device_mesh == mesh:
         return None
-    return _halves[parameter.device_mesh][1], parameter.placements[mesh.ndim :]
+    return _submeshes[parameter.device_mesh][1], parameter.placements[mesh.ndim :]
 
 
 def own_part(whole: torch.Tensor, mesh: DeviceMesh, placements: Sequence[Placement]) -> torch.Tensor:
@@ -73,11 +76,12 @@ def own_part(whole: torch.Tensor, mesh: DeviceMesh, placements: Sequence[Placeme
 
 
 def row_placements(tensor: torch.Tensor, mesh: DeviceMesh) -> list[Placement]:
+    """HSDP replicates over all mesh dimensions but the last. A scalar cannot be split, so every rank holds it."""
     return [*[Replicate()] * (mesh.ndim - 1), Shard(0) if tensor.ndim else Replicate()]
 
 
 def shard_like(whole: torch.Tensor, parameter: DTensor, mesh: DeviceMesh) -> DTensor:
-    """This rank's shard of a tensor that every rank has whole."""
+    """Shard a full tensor, which every rank has, in the same way as `parameter`. Nothing is sent."""
     if layout := tensor_parallel_layout(parameter, mesh):
         whole = own_part(whole, *layout)
     local = own_part(whole, mesh, row_placements(whole, mesh)).to(
@@ -87,6 +91,7 @@ def shard_like(whole: torch.Tensor, parameter: DTensor, mesh: DeviceMesh) -> DTe
 
 
 def check_shardable(name: str, parameter: nn.Parameter, mesh: DeviceMesh) -> None:
+    """Raise if `make_shard` cannot take a parameter. Check all parameters first, so that an error changes nothing."""
     if nn.parameter.is_lazy(parameter):
         raise TwinshardError(
             f"{name} has no shape yet. Run one forward pass before sharding a model with lazy modules."
@@ -126,10 +131,12 @@ def make_shard(
         source = local_tensor(whole) if isinstance(whole, DTensor) else whole
     rows = own_part(source.detach(), mesh, placements)
     if isinstance(whole, DTensor):
+        # Tensor parallelism has split the rows already, but its mesh dimension comes last. A strided shard tells
+        # DTensor that the two splits happened in the other order.
         if (factor := _row_split_factor(whole)) > 1:
             placements[-1] = strided_shard(factor)
         mesh = join_meshes(options.mesh, whole.device_mesh)
-        _halves[mesh] = (options.mesh, whole.device_mesh)
+        _submeshes[mesh] = (options.mesh, whole.device_mesh)
         placements += whole.placements
     dtype = torch.promote_types(whole.dtype, torch.float32) if master else whole.dtype
     device = groups.device_of(mesh)
@@ -142,12 +149,17 @@ def make_shard(
 
 
 def _row_split_factor(parameter: DTensor) -> int:
+    """The number of parts into which tensor parallelism splits the rows."""
     sizes = [parameter.device_mesh.size(dim) for dim, kind in enumerate(parameter.placements) if kind.is_shard(0)]
     return torch.Size(sizes).numel()
 
 
 def replace(parameter: nn.Parameter, shard: nn.Parameter, bindings: list[Binding]) -> None:
-    """Put the shard in the parameter's place, with its attributes and hooks, and make later use of the old one loud."""
+    """Register the shard in the parameter's place, with its attributes and gradient hooks.
+
+    A model that kept a reference to the original would go on computing with weights that nothing trains, so a
+    gradient that reaches the original raises.
+    """
     if parameter not in replacements:
         vars(shard).update(vars(parameter))
         move_gradient_hooks(parameter, shard)
@@ -159,7 +171,7 @@ def replace(parameter: nn.Parameter, shard: nn.Parameter, bindings: list[Binding
 
 
 def successor(parameter: nn.Parameter, mesh: DeviceMesh) -> nn.Parameter | None:
-    """The shard of a parameter that another module shares, and that was sharded there first."""
+    """The shard that a tied parameter already has, if another module that registers it was sharded first."""
     shard = replacements.get(parameter)
     return shard if shard is not None and is_sharded(shard, mesh) else None
 
@@ -172,11 +184,12 @@ def _refuse_gradient(grad: torch.Tensor) -> NoReturn:
 
 
 def needs_master(parameter: torch.Tensor, options: Options) -> bool:
+    """Under mixed precision, the optimizer updates fp32 master weights. Frozen parameters need none."""
     return options.param_dtype is not None and parameter.requires_grad and parameter.is_floating_point()
 
 
 def from_first_rank(tensor: torch.Tensor, mesh: DeviceMesh) -> torch.Tensor:
-    """The first rank's value of a tensor, on the device. The other ranks' may be on the meta device."""
+    """Broadcast the first rank's tensor to the device. The other ranks may pass one on the meta device."""
     local = local_tensor(tensor) if isinstance(tensor, DTensor) else tensor.detach()
     device = groups.device_of(mesh)
     if local.is_meta or any(mesh.get_coordinate() or ()):
@@ -188,6 +201,7 @@ def from_first_rank(tensor: torch.Tensor, mesh: DeviceMesh) -> torch.Tensor:
 
 
 def on_meta_at_first_rank(model: nn.Module, mesh: DeviceMesh) -> set[torch.Tensor]:
+    """The tensors for which the first rank has no values to broadcast. All ranks must call this together."""
     tensors = [*model.parameters(), *model.buffers()]
     flags = from_first_rank(torch.tensor([tensor.is_meta for tensor in tensors], device="cpu"), mesh).tolist()
     return {tensor for tensor, is_meta in zip(tensors, flags, strict=True) if is_meta}
@@ -196,7 +210,7 @@ def on_meta_at_first_rank(model: nn.Module, mesh: DeviceMesh) -> set[torch.Tenso
 def place_buffers(
     model: nn.Module, mesh: DeviceMesh, *, from_first: bool, skipped: Collection[torch.Tensor] = frozenset()
 ) -> None:
-    """Move module buffers to the device. They stay whole and keep their dtype."""
+    """Move module buffers to the device, or broadcast them `from_first`. They are neither sharded nor cast."""
     device, moved = groups.device_of(mesh), {}
     for module in model.modules():
         for key, buffer in buffer_table(module).items():
@@ -209,6 +223,7 @@ def place_buffers(
                 continue
             if buffer not in moved:
                 value = from_first_rank(buffer, mesh) if from_first else buffer.to(device)
+                # A buffer that is right already stays the same object, because the model may hold references to it.
                 unchanged = buffer.device == device and torch.equal(buffer, value)
                 moved[buffer] = buffer if unchanged else value
             buffer_table(module)[key] = moved[buffer]
@@ -218,6 +233,7 @@ def check_agreement(facts: list[str], mesh: DeviceMesh) -> None:
     """Raise on every rank, with the first difference, unless all ranks state the same facts."""
     digest = hashlib.sha256("\n".join(facts).encode()).digest()
     for group in mesh.get_all_groups():
+        # The facts are long, so they are exchanged only to word the error.
         if len(set(groups.collect(digest, group))) > 1:
             stated = zip_longest(*groups.collect(facts, group), fillvalue="nothing more")
             first, *others = next(row for row in stated if len(set(row)) > 1)
