@@ -53,15 +53,15 @@ def shard(
     and keeps the options that are not given anew.
 
     Args:
-        mesh: The data-parallel ranks, in one dimension or as (replicate, shard). By default all ranks.
-        blocks: The modules that are gathered one at a time: modules, classes, class names or a predicate.
-            By default the model's repeated layers.
+        mesh: The data-parallel ranks, in one dimension or as (replicate, shard) for HSDP. By default all ranks.
+        blocks: The modules that are all-gathered one at a time, like FSDP's units:
+            modules, classes, class names or a predicate. By default the model's repeated layers.
         param_dtype: The dtype of the computation. Trained parameters then keep fp32 master shards.
         reduce_dtype: `torch.bfloat16` lets fp32 values be rounded to it for the wire. Sums are always fp32.
         memory_budget: Bytes, a size such as "70GiB", a fraction of the device, or "auto".
             The fastest plan that fits is then chosen from measurements.
         recompute: The blocks whose activations are recomputed: a count, their numbers, or True for all.
-        resident: The blocks whose weights stay gathered, given in the same way.
+        resident: The blocks that are not resharded after forward, given in the same way.
         plan: A plan from `report(model).plan`, or the file that it was saved to.
         route: Pins how the bytes travel: "grouped", "flat" or "two-level".
         ranks_per_host: Overrides what torchrun and the host names say.

@@ -18,14 +18,14 @@ class Report:
     num_ranks: int
     route: str
     plan: Plan
-    memory_bytes: dict[str, int]  # held now, by kind
-    wire_bytes: int  # sent by this rank
-    inter_host_bytes: int  # the part of that which was addressed to other hosts
-    wait_seconds: float  # for which compute stood still, waiting for a transfer
-    num_escapes: int  # buffers that were given up because a tensor still aliased them
+    memory_bytes: dict[str, int]  # What is held now, by kind.
+    wire_bytes: int  # What this rank has sent.
+    inter_host_bytes: int  # The share of it that was addressed to other hosts.
+    wait_seconds: float  # How long compute has stood still, waiting for a collective.
+    num_escapes: int  # The buffers that were given up because a tensor still aliased them.
     budget_bytes: int | None = None
     predicted_peak_bytes: int | None = None
-    predicted_seconds: float | None = None  # for the forward and backward passes of one step
+    predicted_seconds: float | None = None  # For the forward and backward passes of one step.
 
     def __str__(self) -> str:
         rows = {"ranks": f"{self.num_ranks}, {self.route} route", "plan": str(self.plan)}

@@ -15,9 +15,11 @@ Reduction = Literal["each", "once"]
 
 
 class BlockPlan(NamedTuple):
-    recompute: Recompute = "nothing"  # "cheap" keeps the outputs of linear layers and recomputes the rest
-    weights: Weights = "regather"
-    reduce: Reduction = "each"  # "once" holds the whole gradient under `no_sync()`
+    """One block's activation checkpointing, resharding and reduce-scatter under gradient accumulation."""
+
+    recompute: Recompute = "nothing"  # "cheap" is selective checkpointing: it saves the outputs of linear layers.
+    weights: Weights = "regather"  # "resident" is FSDP2's `reshard_after_forward=False`.
+    reduce: Reduction = "each"  # "once" accumulates the unsharded gradient under `no_sync()`.
 
     def __str__(self) -> str:
         return f"recompute {self.recompute}, weights {self.weights}, reduce {self.reduce}"

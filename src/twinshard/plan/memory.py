@@ -9,11 +9,11 @@ from twinshard.plan.partition import GroupKind
 from twinshard.plan.workload import Workload
 
 
-class Moment(NamedTuple):
-    """The most that is live during one piece of work."""
+class LiveBytes(NamedTuple):
+    """The most memory that is live, beyond the static part, while one block or the optimizer runs."""
 
     work: str  # "forward", "backward" or "optimizer"
-    block: int | None  # None for the head, or for the optimizer
+    block: int | None  # It is None for the head, and for the optimizer.
     activation_bytes: int
     gradient_bytes: int
     temporary_bytes: int
@@ -54,7 +54,7 @@ def _gradient_bytes(workload: Workload, kind: GroupKind) -> int:
     return sum(group.gradient_bytes for group in workload.groups if group.kind == kind)
 
 
-def moments(workload: Workload, plan: Plan) -> Iterator[Moment]:
+def live_bytes(workload: Workload, plan: Plan) -> Iterator[LiveBytes]:
     """In the order of the last micro-batch of a step."""
     blocks, choices = workload.blocks, plan.blocks
     stored = [
@@ -67,26 +67,26 @@ def moments(workload: Workload, plan: Plan) -> Iterator[Moment]:
     gradients, activations = all_gradients * kept, 0
     for number, block in enumerate(blocks):
         activations += stored[number]
-        yield Moment("forward", number, activations, gradients, block.transient_bytes)
+        yield LiveBytes("forward", number, activations, gradients, block.transient_bytes)
     at_head = activations + workload.head_activation_bytes + workload.lingering_bytes
-    yield Moment("forward", None, at_head, gradients, workload.head_transient_bytes)
+    yield LiveBytes("forward", None, at_head, gradients, workload.head_transient_bytes)
     gradients += sum(group.gradient_shard_bytes for group in workload.groups if group.kind == "head" and not kept)
     in_flight = _gradient_bytes(workload, "head") * temporary_outer  # Until the next block waits for its gradients.
-    yield Moment("backward", None, at_head, gradients, workload.head_transient_bytes + in_flight)
+    yield LiveBytes("backward", None, at_head, gradients, workload.head_transient_bytes + in_flight)
     for number, block in reversed(list(enumerate(blocks))):
         activations -= stored[number]
-        taped = stored[number] - block.input_bytes if choices[number].recompute == "cheap" else 0
-        live = activations + block.activation_bytes + taped + workload.lingering_bytes
-        yield Moment("backward", number, live, gradients, block.transient_bytes + in_flight)
+        matmuls = stored[number] - block.input_bytes if choices[number].recompute == "cheap" else 0
+        live = activations + block.activation_bytes + matmuls + workload.lingering_bytes
+        yield LiveBytes("backward", number, live, gradients, block.transient_bytes + in_flight)
         in_flight = 0
         gradients += block.gradient_shard_bytes * (not kept)
     embedding = _gradient_bytes(workload, "root") * (1 + temporary_outer)
     temporary = max(workload.optimizer_transient_bytes, embedding)
-    yield Moment("optimizer", None, workload.lingering_bytes, all_gradients, temporary)
+    yield LiveBytes("optimizer", None, workload.lingering_bytes, all_gradients, temporary)
 
 
 def peak_by_kind(workload: Workload, plan: Plan) -> dict[str, int]:
-    peak = max(moments(workload, plan), key=lambda moment: moment[2] + moment[3] + moment[4])
+    peak = max(live_bytes(workload, plan), key=lambda live: live[2] + live[3] + live[4])
     return static_bytes(workload, plan) | {
         "gradients": peak.gradient_bytes,
         "activations": peak.activation_bytes,

@@ -17,7 +17,7 @@ from twinshard.plan.simulator import play, trace
 from twinshard.plan.sizes import format_bytes
 from twinshard.plan.workload import Workload
 
-_POLISH_BLOCK_VISITS = 40_000  # candidates times blocks
+_POLISH_BLOCK_VISITS = 40_000  # This bounds the candidates times the blocks.
 _MAX_MOVES = 4
 
 
@@ -38,11 +38,11 @@ def choose_plan(workload: Workload, budget_bytes: int) -> Plan:
     largest = Plan((BlockPlan("nothing", "resident", "once"),) * len(workload.blocks))
     is_short = sum(peak_by_kind(workload, largest).values()) > budget_bytes
     found = {frugal: _Search(workload, budget_bytes, frugal).best() for frugal in sorted({False, is_short})}
-    frugal = min(found, key=lambda frugal: found[frugal][:2])  # only where the memory that it spares buys something
+    frugal = min(found, key=lambda frugal: found[frugal][:2])  # A tie goes to the plan that is not frugal.
     best, plan = found[frugal], Plan(found[frugal].choices, frugal)
     if best.excess_bytes:
         sizes = sorted(peak_by_kind(workload, plan).items(), key=lambda entry: -entry[1])
-        enough = -(-int(best.peak_bytes * 1.01) // 2**20)  # measurements vary a little from run to run
+        enough = -(-int(best.peak_bytes * 1.01) // 2**20)  # Measurements vary a little from run to run.
         raise BudgetError(
             f"No plan fits in {format_bytes(budget_bytes)}. The smallest budget that would is {enough}MiB: "
             + ", ".join(f"{kind} {format_bytes(size)}" for kind, size in sizes if size)
@@ -52,6 +52,8 @@ def choose_plan(workload: Workload, budget_bytes: int) -> Plan:
 
 
 class _Search:
+    """One search, for one workload and budget. It caches the schedules that it has traced."""
+
     def __init__(self, workload: Workload, budget_bytes: int, frugal: bool) -> None:
         self._workload, self._budget_bytes, self._frugal = workload, budget_bytes, frugal
         self._blocks = blocks = workload.blocks

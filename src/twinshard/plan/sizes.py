@@ -8,8 +8,8 @@ from twinshard.plan.routes import Route
 
 Budget = int | float | str
 
-AUTO_FRACTION = 0.9  # the rest is for the allocator's fragmentation
-OVERHEAD = "CUDA and NCCL"  # the kind of memory that a process holds on a card outside torch's allocator
+AUTO_FRACTION = 0.9  # The rest is for the allocator's fragmentation.
+OVERHEAD = "CUDA and NCCL"  # The kind of memory that a process holds on a GPU outside torch's allocator.
 NVLINK_CHANNELS = 32
 # With these, 8 H100s that have run an all-to-all hold 4.25 GiB each. NVIDIA/nccl#1685 reports 4.34 GB.
 _CONTEXT_BYTES, _CHANNEL_BYTES = 768 * 2**20, 14 * 2**20

@@ -25,7 +25,7 @@ from twinshard.plan.planner import choose_plan, leanest_plan
 from twinshard.plan.simulator import Prediction, simulate
 from twinshard.plan.sizes import OVERHEAD, Budget
 from twinshard.plan.workload import Workload
-from twinshard.tuning.card import Card
+from twinshard.tuning.device import DeviceMemory
 from twinshard.tuning.memory import local_bytes, memory_by_kind
 from twinshard.tuning.profiler import StepProfiler
 
@@ -34,10 +34,10 @@ _LINK_TIMES = ("gather_seconds", "regather_seconds", "reduce_seconds", "average_
 
 
 @dataclass
-class _Load:
+class _StepSize:
     """What a step asks of memory, as far as that can be told before it runs."""
 
-    numel: float = 0  # of the inputs of the forward passes that wait for one backward
+    numel: float = 0  # The input elements of the forward passes that wait for one backward.
     length: float = 0
     trained_numel: float = 0
     keeps_gradients: float = False
@@ -56,31 +56,35 @@ class _Load:
         self.num_passes += 1
         self.uses_no_sync = self.uses_no_sync or not syncing
 
-    def exceeds(self, other: "_Load") -> bool:
+    def exceeds(self, other: "_StepSize") -> bool:
         names = ("numel", "length", "trained_numel", "keeps_gradients")
         return any(getattr(self, name) > getattr(other, name) for name in names)
 
-    def covering(self, other: "_Load") -> "_Load":
-        return _Load(*map(max, self, other))
+    def covering(self, other: "_StepSize") -> "_StepSize":
+        return _StepSize(*map(max, self, other))
 
 
 class BudgetTuner(Observer):
-    """Owns the measurements of one engine, and chooses its plans. It passes events on to its current profiler."""
+    """Owns the measurements of one engine, and chooses its plans. It is valid for as long as that engine is.
+
+    Every rank must reach the same plan at the same pass, so each decision rests only on values that the ranks have
+    agreed on. While a step is being measured, the engine's events are passed on to its profiler.
+    """
 
     def __init__(self, engine: Engine, budget: Budget) -> None:
         self._engine, self._budget = engine, budget
-        self._card = Card(engine.transport, engine.options.mesh)
-        self._survey()
-        self.workload: Workload | None = None  # the same on all ranks
+        self._device = DeviceMemory(engine.transport, engine.options.mesh)
+        self._read_budget()
+        self.workload: Workload | None = None  # It is the same on all ranks.
         self.prediction: Prediction | None = None
         self._profiler: StepProfiler | None = None
         self._num_measured_steps = 0
-        self._planned_for = _Load()  # the most that any rank's step has asked for
-        self._step = _Load()
+        self._planned_for = _StepSize()  # The most that any rank's step has asked for.
+        self._step = _StepSize()
         self._stepped = False
-        self._graphs: list[tuple[Callable[[], object], int]] = []  # that wait for backward, and their inputs' sizes
+        self._graphs: list[tuple[Callable[[], object], int]] = []  # Those that wait for backward, with their sizes.
         self._latest_numel = 0
-        self._peak_before_bytes = self._card.peak_bytes()
+        self._peak_before_bytes = self._device.peak_bytes()
         engine.adopt(leanest_plan(len(engine.structure.blocks)))
 
     def forward_begins(self, arguments: object) -> None:
@@ -90,7 +94,7 @@ class BudgetTuner(Observer):
         has_gradients = any(parameter.grad is not None for parameter in engine.structure.params)
         new_step = step.num_passes > 0 and (self._stepped or not has_gradients)
         if new_step:
-            step = self._step = _Load()
+            step = self._step = _StepSize()
         self._stepped = False
         graphs = [*self._graphs, (engine.weights.latest_graph, self._latest_numel)]
         self._graphs = [(graph, numel) for graph, numel in graphs if numel and graph() is not None]
@@ -109,7 +113,7 @@ class BudgetTuner(Observer):
             self._measured(self._profiler, before)
             outgrown = self.prediction is not None and self._anywhere([step.exceeds(before)])[0]
         if outgrown:
-            self._make_room(_Load(*self._maximum(list(before))))
+            self._make_room(_StepSize(*self._maximum(list(before))))
         if self._profiler is None and (outgrown or self.prediction is None):
             self._profiler = StepProfiler(engine)
 
@@ -137,30 +141,30 @@ class BudgetTuner(Observer):
     def optimizer_steps(self) -> None:
         self._stepped = True
 
-    def _measured(self, profiler: StepProfiler, load: "_Load") -> None:
+    def _measured(self, profiler: StepProfiler, size: _StepSize) -> None:
         engine = self._engine
         profiler.stop()
         self._profiler = None
         self._num_measured_steps += 1
-        self._survey()
-        self.workload = self._agree(self._complete(profiler.workload(), load))
+        self._read_budget()
+        self.workload = self._agree(self._complete(profiler.workload(), size))
         if self._num_measured_steps >= _NUM_MEASURED_STEPS:
             self._adopt(self.workload)
         elif sum(peak_by_kind(self.workload, engine.plan).values()) > self.budget_bytes:
-            choose_plan(self.workload, self.budget_bytes)  # raises, with the remedy
+            choose_plan(self.workload, self.budget_bytes)  # This raises, and names the remedy.
 
-    def _survey(self) -> None:
-        """Look at the card again, because kernels that load late, and other processes, take more of it."""
-        budget_bytes, self._overhead_bytes = self._card.survey(self._budget)
+    def _read_budget(self) -> None:
+        """Read the GPU's free memory again, because kernels that load late, and other processes, take more of it."""
+        budget_bytes, self._overhead_bytes = self._device.budget_and_overhead(self._budget)
         self.budget_bytes = -int(self._maximum([-budget_bytes])[0])
 
-    def _make_room(self, before: "_Load") -> None:
+    def _make_room(self, before: _StepSize) -> None:
         """Attention may store a square of the length, so assume that until the larger step has been measured."""
         assert self.workload is not None
-        load = self._planned_for = _Load(*self._maximum(list(self._planned_for)))
-        more, longer = load.numel / max(before.numel, 1), load.length / max(before.length, 1)
-        workload = replace(self.workload, keeps_gradients=bool(load.keeps_gradients))
-        if load.trained_numel > before.trained_numel:  # nothing is known of the gradients and state that are to come
+        size = self._planned_for = _StepSize(*self._maximum(list(self._planned_for)))
+        more, longer = size.numel / max(before.numel, 1), size.length / max(before.length, 1)
+        workload = replace(self.workload, keeps_gradients=bool(size.keeps_gradients))
+        if size.trained_numel > before.trained_numel:  # The new gradients and state have not been measured.
             self._engine.next_plan = leanest_plan(len(workload.blocks))
             return
         try:
@@ -171,7 +175,7 @@ class BudgetTuner(Observer):
                 choose_plan(workload.scaled(time=more, memory=more), self.budget_bytes)
             except BudgetError:
                 # The caller may skip this batch and go on.
-                self._planned_for, self._step, self._latest_numel = before, _Load(), 0
+                self._planned_for, self._step, self._latest_numel = before, _StepSize(), 0
                 self._engine.next_plan = None
                 raise
 
@@ -179,7 +183,7 @@ class BudgetTuner(Observer):
         plan = self._engine.next_plan = choose_plan(workload, self.budget_bytes)
         self.prediction = simulate(workload, plan)
 
-    def _complete(self, workload: Workload, load: "_Load") -> Workload:
+    def _complete(self, workload: Workload, size: _StepSize) -> Workload:
         """Add what is held outside the passes."""
         engine = self._engine
         held = memory_by_kind(engine)
@@ -191,7 +195,7 @@ class BudgetTuner(Observer):
         fixed["transfer scratch"] -= sum(lanes[NUM_BUFFERS:])
         buffers = local_bytes(buffer for module in engine.structure.names for buffer in buffer_table(module).values())
         fixed["other"] = buffers
-        if (allocated_bytes := self._card.allocated_bytes()) is not None:  # other models, data and workspaces
+        if (allocated_bytes := self._device.allocated_bytes()) is not None:  # It includes other models and data.
             elsewhere = held["shards"] + held["gradients"] + held["optimizer state"] if engine.options.offload else 0
             fixed["other"] = max(allocated_bytes - sum(held.values()) + elsewhere, 0)
         workload = replace(
@@ -199,12 +203,12 @@ class BudgetTuner(Observer):
             fixed_bytes=fixed,
             lane_bytes=max(lanes),
             optimizer_transient_bytes=0 if engine.options.offload else _optimizer_transient_bytes(engine),
-            num_micro_batches=int(load.num_passes),
-            keeps_gradients=bool(load.keeps_gradients),
-            uses_no_sync=bool(load.uses_no_sync),
+            num_micro_batches=int(size.num_passes),
+            keeps_gradients=bool(size.keeps_gradients),
+            uses_no_sync=bool(size.uses_no_sync),
         )
         # A new record of the allocator's belongs to this step, and shows what saved tensors do not, such as workspaces.
-        peak_bytes, before = self._card.peak_bytes(), self._peak_before_bytes
+        peak_bytes, before = self._device.peak_bytes(), self._peak_before_bytes
         self._peak_before_bytes = peak_bytes
         if peak_bytes > before:
             fixed["other"] += max(peak_bytes - sum(peak_by_kind(workload, engine.plan).values()), 0)
@@ -212,15 +216,15 @@ class BudgetTuner(Observer):
 
     def _agree(self, workload: Workload) -> Workload:
         """The worst over all ranks, but the shortest transfers: a longer one includes waiting for the others."""
-        parts: list[Any] = [*workload.groups, workload]
-        places = [(part, field.name) for part in parts for field in fields(part)]
-        places = [(part, name) for part, name in places if isinstance(getattr(part, name), int | float)]
+        records: list[Any] = [*workload.groups, workload]
+        places = [(record, field.name) for record in records for field in fields(record)]
+        places = [(record, name) for record, name in places if isinstance(getattr(record, name), int | float)]
         signs = [-1 if name in _LINK_TIMES else 1 for _, name in places]
-        values = [sign * getattr(part, name) for sign, (part, name) in zip(signs, places, strict=True)]
+        values = [sign * getattr(record, name) for sign, (record, name) in zip(signs, places, strict=True)]
         agreed = self._maximum([*values, *workload.fixed_bytes.values()])
-        changes: dict[int, dict[str, Any]] = {id(part): {} for part in parts}
-        for (part, name), sign, value in zip(places, signs, agreed, strict=False):
-            changes[id(part)][name] = type(getattr(part, name))(sign * value)
+        changes: dict[int, dict[str, Any]] = {id(record): {} for record in records}
+        for (record, name), sign, value in zip(places, signs, agreed, strict=False):
+            changes[id(record)][name] = type(getattr(record, name))(sign * value)
         return replace(
             workload,
             groups=tuple(replace(group, **changes[id(group)]) for group in workload.groups),

@@ -1,7 +1,6 @@
 """Runs a transformers model forward and backward on tensors without memory, to learn what each block costs."""
 
-import weakref
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Hashable
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -12,19 +11,21 @@ import torch
 from torch import nn
 from transformers import AutoModelForCausalLM
 
-from twinshard._torch import FakeTensorMode, fake_tensor, tree_leaves
-from twinshard.engine.params.blocks import find_blocks, is_norm
+from twinshard._torch import FakeTensorMode, fake_tensor, parameter_table, tree_leaves
+from twinshard.engine.params.blocks import find_blocks
 from twinshard.engine.params.shards import bindings_of
-from twinshard.engine.runtime.linear import is_large
+from twinshard.engine.params.structure import group_parameters
 from twinshard.engine.runtime.recompute import tensors_in
 from twinshard.errors import TwinshardError
-from twinshard.hf.loss import _GPU_CHUNK_BYTES, chunked_loss
+from twinshard.hf.loss import chunked_loss
 from twinshard.plan.hardware import Effort
 from twinshard.plan.partition import GroupKind
+from twinshard.tuning.activations import ActivationCounter, large_linear_weights, stored_bytes
 from twinshard.tuning.models import blank, flops_per_token
 from twinshard.tuning.recorder import FusedAttentionDropout, Recorder, total
 
-_NUM_RUN_OF_A_KIND = 2  # the first block also holds what all share, such as the rotary tables
+# The first block is also charged for what all blocks share, such as the rotary tables, so a second one must run.
+_NUM_RUN_OF_A_KIND = 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,20 +35,20 @@ class Batch:
     seq_len: int
     num_rows: int = 1
     dtype: torch.dtype = torch.bfloat16
-    chunked_loss: bool = True
+    chunked_loss: Any = True  # Installs a loss that never holds all the logits, as `hf.loss.chunked_loss` does.
     on_cpu: bool = False
 
 
 class Parameters(NamedTuple):
-    """Those of one group."""
+    """The shapes in one parameter group."""
 
     name: str
     kind: GroupKind
     shapes: tuple[torch.Size, ...]
 
 
-class Part(NamedTuple):
-    """A block, or everything outside the blocks. `sizes` has the names of `GroupCost`."""
+class BlockProfile(NamedTuple):
+    """What a block costs, or everything outside the blocks. The keys of `sizes` are fields of `GroupCost`."""
 
     forward: Effort
     backward: Effort
@@ -61,12 +62,12 @@ class Profile:
     """What one micro-batch asks of any hardware."""
 
     batch: Batch
-    groups: tuple[Parameters, ...]  # in the engine's order
-    blocks: tuple[Part, ...]
-    outside: Part
+    groups: tuple[Parameters, ...]  # In the engine's order.
+    blocks: tuple[BlockProfile, ...]
+    outside: BlockProfile
     tied_bytes: int
     buffer_bytes: int
-    useful_flops: float  # as `twinshard train` counts them
+    useful_flops: float  # As `twinshard train` counts them for its MFU.
 
     @property
     def num_parameters(self) -> int:
@@ -77,7 +78,7 @@ def profile(shape: Any, batch: Batch) -> Profile:
     """`shape` is a transformers config."""
     try:
         return _DryRun(shape, batch).profile()
-    except Exception as error:  # the model's own code runs here
+    except Exception as error:  # The model's own code runs here, and may raise anything.
         raise TwinshardError(
             f"this {shape.model_type} model cannot run without weights ({type(error).__name__}: {error}). "
             "Check its config, or measure it with `twinshard bench`."
@@ -85,7 +86,11 @@ def profile(shape: Any, batch: Batch) -> Profile:
 
 
 class _DryRun:
-    """A phase is (the block or None, what it does). Blocks like those already run hand their input on."""
+    """Owns a model without weights, which it patches and so can run only once.
+
+    The recorder's phases are pairs of a block, or None outside the blocks, and what it does. A block with the same
+    shapes as two that have run is skipped, and is given the costs of the second.
+    """
 
     def __init__(self, shape: Any, batch: Batch) -> None:
         build = partial(AutoModelForCausalLM.from_config, shape, dtype=batch.dtype, trust_remote_code=False)
@@ -93,23 +98,25 @@ class _DryRun:
         self._batch, self._recorder, self._blocks = batch, Recorder(), find_blocks(self._model)
         self._run_as: dict[nn.Module, nn.Module] = {}
         self._kinds: dict[Hashable, list[nn.Module]] = defaultdict(list)
-        self._seen: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
-        self._sizes: Counter[tuple[nn.Module | None, str]] = Counter()
         self._replays: dict[nn.Module | None, Effort] = defaultdict(Effort)
         self._running: nn.Module | None = None
-        self._latest: Any = None  # the output of the last block that ran
+        self._latest: Any = None  # The output of the last block that ran.
 
     def profile(self) -> Profile:
         model, batch = self._model, self._batch
         tied = [parameter for parameter, bindings in bindings_of(model).items() if len(bindings) > 1]
-        groups, useful_flops = _groups(model, self._blocks, tied), flops_per_token(model, batch.seq_len)
+        groups = tuple(
+            Parameters(group.name, group.kind, tuple(parameter.shape for parameter in group.parameters))
+            for group in group_parameters(model, self._blocks)
+        )
+        useful_flops = flops_per_token(model, batch.seq_len)
         self._step()
-        parts = {block: self._block(block) for block in set(self._run_as.values())}
+        costs = {block: self._block(block) for block in set(self._run_as.values())}
         tied_bytes = sum(parameter.nbytes for parameter in tied)
         return Profile(
             batch=batch,
             groups=groups,
-            blocks=tuple(parts[self._run_as[block]] for block in self._blocks),
+            blocks=tuple(costs[self._run_as[block]] for block in self._blocks),
             outside=self._outside(tied_bytes),
             tied_bytes=tied_bytes,
             buffer_bytes=sum(buffer.nbytes for buffer in model.buffers()),
@@ -123,14 +130,14 @@ class _DryRun:
         for parameter, bindings in bindings_of(model).items():
             fake = nn.Parameter(fake_tensor(parameter, mode))
             for table, key in bindings:
-                table[key] = parameter if table is head._parameters else fake
-        self._seen.update(tensor.untyped_storage() for tensor in (*model.parameters(), *model.buffers()))
+                table[key] = parameter if table is parameter_table(head) else fake
+        self._counter = ActivationCounter((*model.parameters(), *model.buffers()))
         for block in self._blocks:
             block.forward = partial(self._call_block, block, block.forward)
-            for layer in _linear_layers(block):
+            for layer in (each for each in block.modules() if type(each) is nn.Linear):
                 layer.forward = partial(self._call_linear, layer.forward)  # type: ignore[method-assign]
         if batch.chunked_loss:
-            chunked_loss(model, chunk_bytes=None if batch.on_cpu else _GPU_CHUNK_BYTES)
+            (chunked_loss if batch.chunked_loss is True else batch.chunked_loss)(model)
         # Tokens, positions and masks are real, so the model takes the branches that it takes in training.
         tokens = torch.zeros(batch.num_rows, batch.seq_len, dtype=torch.long)
         self._recorder.phase = (None, "embedding")
@@ -155,11 +162,11 @@ class _DryRun:
         alike.append(block)
         self._running = self._run_as[block] = block
         for tensor in inputs:
-            self._count("input", tensor)
+            self._counter.count(block, "input", tensor)
         self._recorder.phase = (block, "forward")
         self._latest = forward(*args, **kwargs)
         self._running, self._recorder.phase = None, (None, "forward")
-        self._sizes[block, "output"] = self._on_gradient(tree_leaves(self._latest), (block, "backward"))
+        self._counter.sizes[block, "output"] = self._on_gradient(tree_leaves(self._latest), (block, "backward"))
         return self._latest
 
     def _call_linear(self, forward: Callable[..., Any], *args: Any) -> torch.Tensor:
@@ -167,7 +174,7 @@ class _DryRun:
         output = forward(*args)
         spared, phase = self._recorder.efforts[self._recorder.phase], (self._running, "linear")
         self._recorder.efforts[phase] = total(self._recorder.efforts[phase], spared, _minus(before))
-        self._sizes[self._running, "linear"] += output.nbytes
+        self._counter.sizes[self._running, "linear"] += output.nbytes
         return output
 
     def _on_gradient(self, values: list[Any], phase: Hashable) -> int:
@@ -177,48 +184,34 @@ class _DryRun:
         return hidden.nbytes
 
     def _save(self, tensor: torch.Tensor) -> torch.Tensor:
-        self._count("saved", tensor)
+        self._counter.count(self._running, "saved", tensor)
         # A recomputation stops once it has the last tensor that was saved.
         self._replays[self._running] = self._recorder.efforts[self._running, "forward"]
         return tensor
 
-    def _count(self, what: str, tensor: torch.Tensor) -> None:
-        if (storage := tensor.untyped_storage()) not in self._seen:
-            self._seen.add(storage)
-            self._sizes[self._running, what] += storage.nbytes()
-
-    def _block(self, block: nn.Module) -> Part:
-        recorder, sizes = self._recorder, self._sizes
+    def _block(self, block: nn.Module) -> BlockProfile:
+        recorder, sizes = self._recorder, self._counter.sizes
         forward = recorder.efforts[block, "forward"]
         rise, _ = recorder.rise_bytes((block, "backward"), without=_direct_gradients(block))
-        return Part(
-            forward,
-            recorder.efforts[block, "backward"],
-            self._replays[block],
-            total(forward, _minus(recorder.efforts[block, "linear"])),
-            {
-                "input_bytes": sizes[block, "input"],
-                "cheap_bytes": sizes[block, "input"] + sizes[block, "linear"],
-                "activation_bytes": sizes[block, "input"] + sizes[block, "saved"],
-                "transient_bytes": sizes[block, "output"] + rise,
-            },
-        )
+        cheap = total(forward, _minus(recorder.efforts[block, "linear"]))
+        stored = stored_bytes(sizes, block) | {"transient_bytes": sizes[block, "output"] + rise}
+        return BlockProfile(forward, recorder.efforts[block, "backward"], self._replays[block], cheap, stored)
 
-    def _outside(self, tied_bytes: int) -> Part:
+    def _outside(self, tied_bytes: int) -> BlockProfile:
         recorder = self._recorder
         direct = (
             [] if self._batch.chunked_loss or tied_bytes else _direct_gradients(self._model.get_output_embeddings())
         )
         most, left = recorder.rise_bytes((None, "forward"))
         rise, _ = recorder.rise_bytes((None, "backward"), without=direct)
-        return Part(
+        return BlockProfile(
             recorder.efforts[None, "forward"],
             total(recorder.efforts[None, "backward"], recorder.efforts[None, "embedding"]),
             Effort(),
             Effort(),
             {
-                "activation_bytes": self._sizes[None, "saved"],
-                "transient_bytes": max(max(most - left, rise) - tied_bytes, 0),  # a tied gradient counts as lingering
+                "activation_bytes": self._counter.sizes[None, "saved"],
+                "transient_bytes": max(max(most - left, rise) - tied_bytes, 0),  # A tied gradient counts as lingering.
             },
         )
 
@@ -236,28 +229,8 @@ class _ToMeta(torch.autograd.Function):
         return fake_tensor(grad, ctx.mode), None, None
 
 
-def _groups(model: Any, blocks: list[nn.Module], tied: list[nn.Parameter]) -> tuple[Parameters, ...]:
-    """Divide the parameters as the engine does."""
-    names = {module: name for name, module in model.named_modules()}
-    homes = {parameter: names[block] for block in blocks for parameter in block.parameters()}
-    homes |= {model.get_output_embeddings().weight: "head"} | dict.fromkeys(tied, "root")
-    homes |= {p: "norms" for module in names if is_norm(module) for p in module.parameters() if p.ndim <= 1}
-    shapes = defaultdict(list)
-    for parameter in model.parameters():
-        shapes[homes.get(parameter, "root")].append(parameter.shape)
-    kinds: dict[str, GroupKind] = {"norms": "norms", "root": "root", "head": "head"}
-    kinds |= {names[block]: "block" for block in blocks}
-    return tuple(Parameters(name, kind, tuple(shapes[name])) for name, kind in kinds.items() if shapes[name])
-
-
-def _linear_layers(module: nn.Module) -> list[nn.Linear]:
-    return [layer for layer in module.modules() if type(layer) is nn.Linear]
-
-
 def _direct_gradients(module: nn.Module) -> list[torch.Tensor]:
-    """Those that the engine computes in a reduce buffer."""
-    weights = [layer.weight for layer in _linear_layers(module)]
-    return [weight.grad for weight in weights if weight.grad is not None and is_large(weight.shape)]
+    return [weight.grad for weight in large_linear_weights(module) if weight.grad is not None]
 
 
 def _minus(effort: Effort) -> Effort:

@@ -12,11 +12,13 @@ from twinshard.plan.workload import Workload
 from twinshard.tuning.dry_run import Profile
 from twinshard.tuning.traffic import Sharding
 
-_NOTABLE_SHARE = 0.1  # of a step
+_NOTABLE_SHARE = 0.1  # A share of the step's time.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Forecast:
+    """One job on hardware that is not there. It is immutable, and simulates its step when first asked."""
+
     name: str
     profile: Profile
     hardware: Hardware

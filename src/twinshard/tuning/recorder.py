@@ -16,11 +16,11 @@ from twinshard.plan.hardware import Effort
 _PRODUCTS = {"mm": 0, "bmm": 0, "_grouped_mm": 0, "grouped_mm_fallback": 0, "addmm": 1, "baddbmm": 1}
 _ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty"}
-_LOOKUPS = {"embedding", "gather", "index", "index_select", "nll_loss_forward"}  # read little of their table
+_LOOKUPS = {"embedding", "gather", "index", "index_select", "nll_loss_forward"}  # They read little of their table.
 
 
 class Recorder(TorchDispatchMode):
-    """Whoever runs the step sets `phase`."""
+    """Owns the costs and allocations of the operators that run while it is active. Its user sets `phase`."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -29,7 +29,7 @@ class Recorder(TorchDispatchMode):
         self._serials: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
         # What the code itself makes on the meta device, such as the shape of logits, costs nothing in training either.
         self._placeholders: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
-        self._events: list[tuple[Hashable, int, int]] = []  # the phase, the storage's serial, and the change in bytes
+        self._events: list[tuple[Hashable, int, int]] = []  # The phase, the storage's serial, and the change in bytes.
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = operator(*args, **(kwargs or {}))

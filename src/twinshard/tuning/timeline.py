@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from twinshard.errors import printable
-from twinshard.plan.memory import moments, static_bytes
+from twinshard.plan.memory import live_bytes, static_bytes
 from twinshard.tuning.forecast import Forecast
 
 _STREAMS = ("compute", "communication")
 _NUM_CLOSE_BLOCKS = 4
-_TITLE_LENGTH = 105  # a long path loses its start
+_TITLE_LENGTH = 105  # A long path loses its start.
 # The colours of Okabe and Ito, which colour-blind readers can tell apart.
 _SPAN_STYLES = {
     "forward": ("forward", "#56B4E9", "black"),
@@ -45,16 +45,16 @@ def memory_curve(forecast: Forecast) -> list[tuple[float, dict[str, int]]]:
     first, static = len(workload.groups) - len(plan.blocks), dict.fromkeys(_MEMORY_COLOURS, 0)
     for kind, size in static_bytes(workload, plan).items():
         static[_MEMORY_GROUPS.get(kind, "buffers")] += size
-    during = {(moment.work, moment.block): moment for moment in moments(workload, plan)}
+    during = {(live.work, live.block): live for live in live_bytes(workload, plan)}
     curve = []
     for span in forecast.prediction.spans:
         if span.stream == "compute":
             work = "backward" if span.kind == "recompute" else span.kind
-            moment = during[work, None if span.group is None else span.group - first]
+            live = during[work, None if span.group is None else span.group - first]
             changing = {
-                "gradients": static["gradients"] + moment.gradient_bytes,
-                "activations": moment.activation_bytes,
-                "temporaries": moment.temporary_bytes,
+                "gradients": static["gradients"] + live.gradient_bytes,
+                "activations": live.activation_bytes,
+                "temporaries": live.temporary_bytes,
             }
             curve.append((span.start_seconds, static | changing))
     return curve
@@ -80,7 +80,7 @@ def write_trace(forecast: Forecast, path: Path) -> None:
 
 
 def write_picture(forecast: Forecast, path: Path) -> None:
-    from matplotlib.figure import Figure  # slow to import
+    from matplotlib.figure import Figure  # It is slow to import.
 
     figure = Figure(figsize=(10, 6), dpi=130, layout="constrained")
     grid = figure.subplot_mosaic("FB;SS;MM", height_ratios=(1, 1, 2.4))
@@ -139,10 +139,10 @@ def _draw_streams(axes: Any, forecast: Forecast, start: float, stop: float, *, n
 def _draw_memory(axes: Any, forecast: Forecast, end: float) -> None:
     curve = memory_curve(forecast)
     curve = [(0, curve[0][1]), *curve, (end, curve[-1][1])]
-    group, group_bytes = ("GiB", 2**30) if forecast.prediction.peak_bytes > 2**31 else ("MiB", 2**20)
-    layers = [[sizes[kind] / group_bytes for _, sizes in curve] for kind in _MEMORY_COLOURS]
+    unit, unit_bytes = ("GiB", 2**30) if forecast.prediction.peak_bytes > 2**31 else ("MiB", 2**20)
+    layers = [[sizes[kind] / unit_bytes for _, sizes in curve] for kind in _MEMORY_COLOURS]
     times = [seconds for seconds, _ in curve]
     axes.stackplot(times, layers, labels=_MEMORY_COLOURS, colors=_MEMORY_COLOURS.values(), step="post", linewidth=0)
-    if forecast.budget_bytes < 4 * forecast.prediction.peak_bytes:  # a far larger one would flatten the curve
-        axes.axhline(forecast.budget_bytes / group_bytes, color="black", linestyle="--", linewidth=1, label="budget")
-    axes.set(xlabel="seconds", xlim=(0, end), ylabel=f"{group} on one GPU")
+    if forecast.budget_bytes < 4 * forecast.prediction.peak_bytes:  # A far larger one would flatten the curve.
+        axes.axhline(forecast.budget_bytes / unit_bytes, color="black", linestyle="--", linewidth=1, label="budget")
+    axes.set(xlabel="seconds", xlim=(0, end), ylabel=f"{unit} on one GPU")

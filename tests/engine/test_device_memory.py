@@ -11,7 +11,7 @@ from tests.engine.test_budget import Job, num_kept
 from tests.parity import engine_of, sharded
 from tests.pool import DEVICE, run
 from twinshard.plan.sizes import OVERHEAD
-from twinshard.tuning import card
+from twinshard.tuning import device
 
 GIB, MIB = 2**30, 2**20
 EXPECTED = 768 * MIB + 2 * 448 * MIB  # the context, one ring and one peer
@@ -20,18 +20,18 @@ EXPECTED = 768 * MIB + 2 * 448 * MIB  # the context, one ring and one peer
 def pretend(*, uuid=None, overhead=GIB, others=0, reserved=lambda rank: 0, ranks_on_card=None, limit=80 * GIB):
     """An 80 GiB card. `others` is what other processes hold."""
 
-    def read(device):
+    def read(_):
         rank = dist.get_rank()
         used = others + sum(overhead + reserved(each) for each in ranks_on_card or [rank])
-        return card.Reading(uuid or f"card {rank}", 80 * GIB, 80 * GIB - used, reserved(rank), 0, 0, limit)
+        return device.MemoryStats(uuid or f"card {rank}", 80 * GIB, 80 * GIB - used, reserved(rank), 0, 0, limit)
 
-    return mock.patch.object(card, "read_device", read)
+    return mock.patch.object(device, "read_device", read)
 
 
 def survey(budget, mesh=None, **figures):
     engine = engine_of(sharded(mesh=mesh))
     with pretend(**figures):
-        return card.Card(engine.transport, engine.options.mesh).survey(budget)
+        return device.DeviceMemory(engine.transport, engine.options.mesh).budget_and_overhead(budget)
 
 
 def _check_surveys():
