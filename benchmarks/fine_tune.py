@@ -19,10 +19,10 @@ from transformers import AutoModelForCausalLM
 
 import twinshard
 from twinshard.api import start_ranks
+from twinshard.cli.train import parse
 from twinshard.comm import links, transport
-from twinshard.data.corpus import Corpus, Order
+from twinshard.data import Corpus, RowOrder
 from twinshard.train import loop
-from twinshard.train.config import parse
 
 NUM_STEPS, BATCH_SIZE, TOLERANCE = 6, 8, 1e-3
 OPTIONS = f"--steps {NUM_STEPS} --batch-size {BATCH_SIZE} --seq-len 32 --dtype float32 --warmup 0 --decay constant"
@@ -56,7 +56,7 @@ def unsharded(model, lr, out, device):
     """The same figures from a plain loop over the run's rows, with stock transformers and whole batches."""
     model = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).to(device).train()
     corpus = Corpus(*(out / "tokens").iterdir())
-    order, seen = Order(len(corpus), num_held_out=0, seed=0), []
+    order, seen = RowOrder(len(corpus), num_held_out=0, seed=0), []
     groups = [
         {"params": [p for p in model.parameters() if p.ndim == n], "weight_decay": decay}
         for n, decay in [(1, 0.0), (2, 0.1)]

@@ -22,6 +22,7 @@ from pathlib import Path
 import psutil
 import torch
 import torch.distributed as dist
+from namespace import enter_network_namespace
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import twinshard
@@ -177,9 +178,7 @@ def main():
     trials = parser.parse_args().trials
     if unknown := set(trials) - {"bytes", "kill", "cut"}:
         parser.error(f"no trial is named {unknown.pop()!r}")
-    if "TWINSHARD_HOSTS" not in os.environ:  # a user namespace gives the right to make the others
-        command = ["unshare", "--map-root-user", "--net", sys.executable, *sys.argv]
-        os.execvpe(command[0], command, os.environ | {"TWINSHARD_HOSTS": "1"})
+    enter_network_namespace()
     with tempfile.TemporaryDirectory() as folder, closing(Hosts(Path(folder))) as hosts:
         if "bytes" in trials:
             hosts.start_both([__file__])

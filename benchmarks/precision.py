@@ -16,7 +16,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 import twinshard
 from twinshard.api import start_ranks
-from twinshard.cli.launch import launch
+from twinshard.launch import launch
 from twinshard.plan.shapes import llama
 
 TEXT = torch.tensor(list("\n".join(topics.values()).encode()))

@@ -10,6 +10,7 @@ from dataclasses import replace
 import torch
 from validate_published import ROWS, as_published, profile_of
 
+from twinshard.hf.loss import chunked_loss
 from twinshard.plan.hardware import GPUS
 from twinshard.plan.planner import choose_plan
 from twinshard.plan.simulator import simulate
@@ -23,7 +24,7 @@ FP8 = {"gather_dtype": torch.float8_e4m3fn, **BF16}
 
 
 def workload_of(hardware=A100, **options):
-    model = profile_of(ROW["model"], int(ROW["tokens_per_gpu"]), chunked_loss=True)
+    model = profile_of(ROW["model"], int(ROW["tokens_per_gpu"]), chunked_loss=chunked_loss)
     return estimate(model, hardware, Sharding(num_ranks=int(ROW["gpus"]), **options))
 
 

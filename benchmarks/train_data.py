@@ -14,7 +14,7 @@ from pathlib import Path
 
 from transformers import AutoTokenizer
 
-from twinshard.data.corpus import Corpus, prepare
+from twinshard.data import Corpus, DataConfig, prepare
 from twinshard.data.tokens import BYTES, byte_tokenizer
 
 
@@ -31,7 +31,7 @@ def main() -> None:
                 while file.tell() < megabytes * 10**6:
                     file.write(next(sources).read_bytes())
             start = time.perf_counter()
-            corpus = Corpus(prepare([str(text)], tokenizer, seq_len=2048, text_field="text", cache=Path(folder)))
+            corpus = Corpus(prepare([str(text)], tokenizer, DataConfig(seq_len=2048, cache=Path(folder))))
             seconds, peak_mib = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
             print(
                 f"{megabytes} MB: {corpus.facts['num_tokens']:,} tokens, {seconds:.1f} s, peak RSS {peak_mib:.0f} MiB"

@@ -23,7 +23,7 @@ from twinshard.bench import models
 from twinshard.bench.contenders import BY_NAME, Settings
 from twinshard.bench.gauges import release_memory, timed
 from twinshard.bench.results import aligned
-from twinshard.cli.launch import launch
+from twinshard.launch import launch
 from twinshard.plan.shapes import llama
 from twinshard.tuning.models import blank
 

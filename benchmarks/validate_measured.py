@@ -6,15 +6,14 @@ The ranks stand for two hosts, in a network namespace whose loopback `tc` limits
 constants come from a matrix product, a copy and a transfer, measured apart. Nothing is fitted to the runs.
 """
 
-import os
 import statistics
 import subprocess
-import sys
 from dataclasses import replace
 from functools import partial
 
 import torch
 import torch.distributed as dist
+from namespace import enter_network_namespace
 from transformers import AutoConfig
 
 from twinshard.api import start_ranks
@@ -23,8 +22,8 @@ from twinshard.bench.contenders import BY_NAME, Settings
 from twinshard.bench.gauges import peak_memory, release_memory, timed
 from twinshard.bench.race import announce
 from twinshard.bench.results import aligned
-from twinshard.cli.launch import launch
 from twinshard.comm import groups
+from twinshard.launch import launch
 from twinshard.plan.hardware import Hardware
 from twinshard.plan.network import Cluster
 from twinshard.plan.shapes import llama
@@ -119,7 +118,7 @@ def compare():
             shape.use_cache = False
             seconds, peak_bytes, plan = measure_run(shape, num_tokens, replace(settings, ranks_per_host=1))
             peak_bytes -= release_memory(CPU)  # the interpreter, and the kernels' caches
-            batch = Batch(seq_len=num_tokens, dtype=torch.float32, chunked_loss=False, on_cpu=True)
+            batch = Batch(seq_len=num_tokens, dtype=torch.float32, chunked_loss=None, on_cpu=True)
             predicted = simulate(estimate(profile(shape, batch), hardware, Sharding(num_ranks=2)), plan)
             times = [f"{seconds:.2f}", f"{predicted.seconds / seconds - 1:+.0%}"]
             sizes = [f"{peak_bytes / 2**20:.0f}", f"{predicted.peak_bytes / peak_bytes - 1:+.1%}"]
@@ -128,9 +127,7 @@ def compare():
 
 
 def main():
-    if "TWINSHARD_NAMESPACE" not in os.environ:
-        command = ["unshare", "--map-root-user", "--net", sys.executable, *sys.argv]
-        os.execvpe(command[0], command, os.environ | {"TWINSHARD_NAMESPACE": "1", "CUDA_VISIBLE_DEVICES": ""})
+    enter_network_namespace()
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
     header = ["model", "link", "measured, s", "error", "measured peak, MiB", "error"]
     print("\n".join(aligned([header, *launch(compare, num_ranks=2)])))

@@ -15,10 +15,10 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from twinshard.bench.models import find_shape
 from twinshard.plan.choices import BlockPlan, Plan
 from twinshard.plan.hardware import GPUS, Effort
 from twinshard.plan.simulator import simulate
+from twinshard.tuning.configs import find_shape
 from twinshard.tuning.dry_run import Batch, profile
 from twinshard.tuning.estimate import estimate
 from twinshard.tuning.traffic import Sharding
@@ -28,7 +28,7 @@ with Path(__file__).with_name("published_yafsdp.csv").open() as file:
 
 
 @cache
-def profile_of(model, seq_len, chunked_loss=False):
+def profile_of(model, seq_len, chunked_loss=None):
     name = model.lower().replace(" ", "", 1).replace(" ", "-")
     return profile(find_shape(name), Batch(seq_len=seq_len, chunked_loss=chunked_loss))
 

@@ -24,8 +24,8 @@ from twinshard.bench import models
 from twinshard.bench.contenders import BY_NAME, Contender, Settings
 from twinshard.bench.gauges import release_memory, timed
 from twinshard.bench.results import aligned
-from twinshard.cli.launch import launch
 from twinshard.engine.params.blocks import find_blocks
+from twinshard.launch import launch
 from twinshard.plan.shapes import llama
 from twinshard.tuning.models import blank
 

@@ -17,15 +17,16 @@ from torch.distributed.tensor import DTensor
 
 from tests.pool import DEVICE, PLAIN_BACKEND, Pool, run
 from twinshard import TwinshardError
-from twinshard.bench import models
-from twinshard.bench.config import CONTENDERS, parse
+from twinshard.bench.config import CONTENDERS
 from twinshard.bench.contenders import BY_NAME
 from twinshard.bench.emulation import emulate
-from twinshard.bench.race import Course, Turn, disagreements, race
+from twinshard.bench.race import Benchmark, Trial, disagreements, race
 from twinshard.bench.results import table
 from twinshard.bench.stub import emulated_ranks
+from twinshard.cli.bench import parse
 from twinshard.plan.choices import Plan
 from twinshard.plan.network import Cluster
+from twinshard.tuning.configs import find_shape
 
 SHAPE = {
     "model_type": "llama",
@@ -93,9 +94,9 @@ def test_all_contenders_train_alike(tmp_path, num_ranks, changes, options):
     ],
 )
 def test_a_wrong_loss_or_scale_fails_the_race(losses, norms, found):
-    theirs = Turn(Plan(()), [1], [5, 4], [2, 1])
-    turns = {"twinshard": [replace(theirs, losses=losses, gradient_norms=norms)], "fsdp2": [theirs]}
-    assert disagreements(turns, 1e-4) == [found] * bool(found)
+    theirs = Trial(Plan(()), [1], [5, 4], [2, 1])
+    trials = {"twinshard": [replace(theirs, losses=losses, gradient_norms=norms)], "fsdp2": [theirs]}
+    assert disagreements(trials, 1e-4) == [found] * bool(found)
 
 
 def test_the_command_starts_its_ranks_and_writes_json(tmp_path):
@@ -128,12 +129,12 @@ def test_bad_options_are_named(argv, cause):
 def test_a_config_is_read_as_editors_save_it(tmp_path):
     text = json.dumps(SHAPE, indent=1, sort_keys=True).replace("\n", "\r\n")
     (tmp_path / "config.json").write_bytes(text.encode("utf-8-sig"))
-    assert models.find_shape(str(tmp_path)).intermediate_size == 160
+    assert find_shape(str(tmp_path)).intermediate_size == 160
     with pytest.raises(TwinshardError, match="Pass a causal language model"):
-        models.find_shape(_save(tmp_path, model_type="vit"))
+        find_shape(_save(tmp_path, model_type="vit"))
     (tmp_path / "config.json").write_text("{}")
     with pytest.raises(TwinshardError, match="model_type"):
-        models.find_shape(str(tmp_path))
+        find_shape(str(tmp_path))
 
 
 @pytest.mark.parametrize(
@@ -214,22 +215,22 @@ def _survivors_of_a_failed_backward(argv):
         raise torch.OutOfMemoryError
 
     def attempt(name):
-        contender = BY_NAME[name](course.blank_model(), course.settings(4), course.device)
-        contender.step(course.batches(0))
+        contender = BY_NAME[name](bench.blank_model(), bench.settings(4), bench.device)
+        contender.step(bench.batches(0))
         list(contender.choices)[2].mlp.register_forward_hook(lambda _, __, output: output.register_hook(fail) and None)
         with pytest.raises(torch.OutOfMemoryError), closing(contender):
-            contender.step(course.batches(1))
+            contender.step(bench.batches(1))
         shards = [p.detach().to_local() if isinstance(p, DTensor) else p for p in contender.trained]
         return [weakref.ref(shard.untyped_storage()) for shard in shards if shard.numel()]
 
     with emulated_ranks(8, CLUSTER):
         config = parse(argv)
-        course = Course(config, config.model, torch.device(DEVICE, 0) if DEVICE == "cuda" else torch.device("cpu"))
+        bench = Benchmark(config, config.model, torch.device(DEVICE, 0) if DEVICE == "cuda" else torch.device("cpu"))
         storages = {name: attempt(name) for name in CONTENDERS}
         while gc.collect():
             pass
         return [name for name, references in storages.items() if any(ref() is not None for ref in references)]
 
 
-def test_a_turn_that_runs_out_of_memory_leaves_nothing_to_the_next(alone, tmp_path):
+def test_a_trial_that_runs_out_of_memory_leaves_nothing_to_the_next(alone, tmp_path):
     assert alone(_survivors_of_a_failed_backward, ["--model", _save(tmp_path), *BRIEF]) == []

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from twinshard import TwinshardError
-from twinshard.cli.launch import launch
+from twinshard.launch import launch
 
 
 def _add_ranks(fault):
@@ -41,7 +41,7 @@ FAILS_ONCE = """
 import os, sys, time, torch
 from twinshard import TwinshardError
 from twinshard.api import start_ranks
-from twinshard.cli.launch import launch
+from twinshard.launch import launch
 
 def job(is_restart):
     time.sleep(is_restart * int(os.environ["RANK"]) / 2)  # rank 0 could find the dead rank's address meanwhile

@@ -12,15 +12,16 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import twinshard
 from tests.pool import DEVICE, run
-from twinshard.bench.models import find_shape
 from twinshard.cli.main import main
 from twinshard.comm.links import Link
 from twinshard.engine.runtime.hooks import state_of
+from twinshard.hf.loss import chunked_loss
 from twinshard.plan.choices import Plan
 from twinshard.plan.hardware import GPUS
 from twinshard.plan.memory import static_bytes
 from twinshard.plan.planner import choose_plan
 from twinshard.plan.simulator import simulate
+from twinshard.tuning.configs import find_shape
 from twinshard.tuning.dry_run import Batch, profile
 from twinshard.tuning.estimate import estimate
 from twinshard.tuning.traffic import Sharding
@@ -43,7 +44,7 @@ def _shape(**changes):
 
 @cache
 def _llama_70b():
-    return profile(find_shape("llama3-70b"), Batch(seq_len=2048))
+    return profile(find_shape("llama3-70b"), Batch(seq_len=2048, chunked_loss=chunked_loss))
 
 
 @pytest.fixture
@@ -87,7 +88,7 @@ def test_sizes_are_those_of_a_real_run(num_ranks, tied, options):
     options = dict(options)
     batch = Batch(seq_len=19, num_rows=2, dtype=options.pop("param_dtype", torch.float32), on_cpu=True)
     hardware = replace(A100, cluster=replace(A100.cluster, ranks_per_host=options.pop("ranks_per_host", 8)))
-    model = profile(_shape(tie_word_embeddings=tied), replace(batch, chunked_loss=False))
+    model = profile(_shape(tie_word_embeddings=tied), replace(batch, chunked_loss=None))
     estimated = estimate(model, hardware, Sharding(num_ranks=num_ranks, **options))
 
     assert estimated.ranks_per_host == measured.ranks_per_host
@@ -106,7 +107,7 @@ def test_sizes_are_those_of_a_real_run(num_ranks, tied, options):
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "gemma2"])
 def test_flops_are_those_that_torch_counts_on_real_weights(kind):
     shape = _shape(model_type=kind, hidden_size=48, intermediate_size=64, attn_implementation="eager")
-    parts = profile(shape, Batch(seq_len=19, dtype=torch.float32, chunked_loss=False))
+    parts = profile(shape, Batch(seq_len=19, dtype=torch.float32, chunked_loss=None))
     model, tokens = AutoModelForCausalLM.from_config(shape), torch.ones(1, 19, dtype=torch.long)
     with FlopCounterMode(display=False) as counter:
         model(input_ids=tokens, labels=tokens, use_cache=False).loss.backward()
@@ -126,7 +127,10 @@ def test_a_llama_block_follows_its_formula():
 
 def test_experts_cost_only_the_tokens_that_they_get():
     def block_flops(**experts):
-        return profile(_shape(model_type="mixtral", intermediate_size=1024, **experts), Batch(seq_len=64)).blocks[-1]
+        return profile(
+            _shape(model_type="mixtral", intermediate_size=1024, **experts),
+            Batch(seq_len=64, chunked_loss=chunked_loss),
+        ).blocks[-1]
 
     one, two = (block_flops(num_local_experts=8, num_experts_per_tok=count).forward.flops for count in (1, 2))
     assert two - one == 2 * 64 * 3 * 384 * 1024
@@ -138,7 +142,7 @@ def test_the_chunked_loss_never_holds_the_logits():
             profile(_shape(vocab_size=100_000), Batch(seq_len=8192, chunked_loss=chunked)).outside.sizes.values()
         )
 
-    assert head_bytes(True) < 4 * 8192 * 100_000 / 4 and head_bytes(False) > 3 * 4 * 8192 * 100_000
+    assert head_bytes(chunked_loss) < 4 * 8192 * 100_000 / 4 and head_bytes(None) > 3 * 4 * 8192 * 100_000
 
 
 @pytest.mark.parametrize(
@@ -244,7 +248,7 @@ def test_a_name_stays_text(capsys, tmp_path):
         (["--replicas", 3], "3 replicas"),
         (["--memory-budget", "lots"], "memory_budget cannot be"),
         (["--memory-budget", "1TiB"], "more than one h100 has"),
-        (["--recompute", 6], "6 blocks and the model 5"),
+        (["--recompute", 6], "--recompute is 6, but only 5 blocks"),
         (["--host-local", 1], "several hosts"),
         (["--plan", "missing.json"], "is not a plan"),
         (["--plan", "missing.json", "--resident", 0], "only one"),

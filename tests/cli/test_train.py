@@ -20,10 +20,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 from tests.pool import run
 from twinshard import TwinshardError
 from twinshard.cli.main import main
-from twinshard.data.corpus import Corpus, Order
+from twinshard.cli.train import parse
+from twinshard.data import Corpus, RowOrder
 from twinshard.data.tokens import byte_tokenizer
 from twinshard.train import loop
-from twinshard.train.config import parse
 from twinshard.train.folder import RunFolder
 
 SHAPE = {"vocab_size": 259, "hidden_size": 12, "intermediate_size": 21, "num_hidden_layers": 3}
@@ -77,7 +77,7 @@ def plain_loop(inputs, out):
         AutoModelForCausalLM.from_pretrained(inputs / "model", dtype=torch.float32).train(),
         Corpus(*(out / "tokens").iterdir()),
     )
-    order = Order(len(corpus), num_held_out=len(corpus) // 10, seed=0)
+    order = RowOrder(len(corpus), num_held_out=len(corpus) // 10, seed=0)
     groups = [
         {"params": [p for p in model.parameters() if p.dim() == n], "weight_decay": 0.1 * (n - 1)} for n in (1, 2)
     ]
@@ -146,21 +146,21 @@ def test_the_default_job_runs_twice_and_exports(tmp_path):
     (out,) = (tmp_path / "runs").iterdir()
     assert main(["export", str(out), str(tmp_path / "model")]) == 0
     corpus = Corpus(*(out / "tokens").iterdir())
-    batch = corpus.batch(Order(len(corpus), num_held_out=len(corpus) // 1000, seed=0).held_out)
+    batch = corpus.batch(RowOrder(len(corpus), num_held_out=len(corpus) // 1000, seed=0).held_out)
     loss = AutoModelForCausalLM.from_pretrained(tmp_path / "model")(**batch, use_cache=False).loss.item()
     assert metrics(out, "validation_loss")[-1] == pytest.approx([loss], rel=1e-5)
     assert AutoTokenizer.from_pretrained(tmp_path / "model")("a")["input_ids"] == [97]
 
 
 def _train_with_sigterm(argv, step):
-    take_step = loop.Run.take_step
+    take_step = loop.TrainingLoop.take_step
 
     def interrupted(self):
         if self.step + 1 == step and dist.get_rank() == 1:
             signal.raise_signal(signal.SIGTERM)
         return take_step(self)
 
-    with mock.patch.object(loop.Run, "take_step", interrupted):
+    with mock.patch.object(loop.TrainingLoop, "take_step", interrupted):
         return _train(argv)
 
 
@@ -220,15 +220,15 @@ def test_a_different_run_is_refused_and_nothing_changes(inputs, tmp_path):
 def test_a_folder_that_is_not_ours_or_is_in_use_is_refused(tmp_path, monkeypatch):
     (tmp_path / "config.yaml").write_text("mine")
     with pytest.raises(TwinshardError, match="not a run's folder"):
-        RunFolder(tmp_path).claim()
+        RunFolder(tmp_path).lock()
     assert os.listdir(tmp_path) == ["config.yaml"]
     monkeypatch.setattr("twinshard.train.folder._LOCK_WAIT_SECONDS", 0)
     first, second = RunFolder(tmp_path / "out"), RunFolder(tmp_path / "out")
-    first.claim()
+    first.lock()
     with pytest.raises(TwinshardError, match="another run is writing"):
-        second.claim()
-    first.release()
-    second.release()
+        second.lock()
+    first.unlock()
+    second.unlock()
 
 
 def _train_and_diverge(argv):
@@ -258,7 +258,7 @@ def test_lora_resumes_and_leaves_an_adapter_that_peft_loads(inputs, tmp_path):
     run(2, _train, broken)
     assert metrics(tmp_path / "a", "loss") == metrics(tmp_path / "b", "loss")
     corpus = Corpus(*(tmp_path / "b" / "tokens").iterdir())
-    batch = corpus.batch(Order(len(corpus), num_held_out=len(corpus) // 10, seed=0).held_out) | {"use_cache": False}
+    batch = corpus.batch(RowOrder(len(corpus), num_held_out=len(corpus) // 10, seed=0).held_out) | {"use_cache": False}
     model = AutoModelForCausalLM.from_pretrained(inputs / "model", dtype=torch.float32)
     untrained = model(**batch).loss.item()
     trained = peft.PeftModel.from_pretrained(model, tmp_path / "b" / "adapter")(**batch).loss.item()

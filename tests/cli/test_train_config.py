@@ -6,7 +6,8 @@ import pytest
 
 from twinshard import TwinshardError
 from twinshard.cli.main import main
-from twinshard.train.config import Config, parse
+from twinshard.cli.train import parse
+from twinshard.train import TrainConfig
 from twinshard.train.step import learning_rate
 
 
@@ -15,7 +16,7 @@ def test_flags_override_the_file_wherever_they_stand(tmp_path):
     path.write_bytes(
         "\ufeffsteps: 7\r\n\r\nlr: 1e-4\r\nsave-every: 5\r\ndata: a.txt\r\nout: 010\r\nmodel:\r\n".encode()
     )
-    expected = Config(steps=9, lr=1e-4, save_every=5, data=("a.txt",), out="010", seq_len=33, tensorboard=True)
+    expected = TrainConfig(steps=9, lr=1e-4, save_every=5, data=("a.txt",), out="010", seq_len=33, tensorboard=True)
     assert parse(["--steps", "9", str(path), "--seq_len=33", "--tensorboard"]) == expected
     assert parse([str(path), "--data", "b", "c", "--data", "d"]).data == ("b", "c", "d")
     assert parse([str(path), "--epochs", "2"]).steps is None
@@ -56,5 +57,5 @@ def test_the_examples_parse():
     [("linear", [1, 2, 2, 1.5, 1, 0.5]), ("cosine", [1, 2, 2, 1.625, 0.875, 0.5]), ("constant", [1, 2, 2, 2, 2, 2])],
 )
 def test_warm_up_and_decay(decay, rates):
-    config = Config(lr=2, steps=6, warmup=2, decay=decay, final_lr_fraction=0.25)
+    config = TrainConfig(lr=2, steps=6, warmup=2, decay=decay, final_lr_fraction=0.25)
     assert [learning_rate(config, step) for step in range(1, 7)] == pytest.approx(rates)

@@ -10,8 +10,7 @@ from tokenizers import Tokenizer, models, normalizers, trainers
 from transformers import PreTrainedTokenizerFast
 
 from twinshard import TwinshardError
-from twinshard.data import records
-from twinshard.data.corpus import Corpus, Order, prepare
+from twinshard.data import Corpus, DataConfig, RowOrder, prepare, records
 from twinshard.data.tokens import byte_tokenizer
 
 CHAT = [
@@ -31,9 +30,7 @@ def pack(folder, files, seq_len=16, tokenizer=None, names=None):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
     sources = records.find_sources(names or [str(folder)], skip=[folder / "cache"])
-    return Corpus(
-        prepare(sources, tokenizer or byte_tokenizer(), seq_len=seq_len, text_field="text", cache=folder / "cache")
-    )
+    return Corpus(prepare(sources, tokenizer or byte_tokenizer(), DataConfig(seq_len=seq_len, cache=folder / "cache")))
 
 
 def targets(corpus):
@@ -172,7 +169,7 @@ def test_a_hugging_face_dataset(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("num_rows, num_held_out", [(1, 0), (2, 1), (64, 0), (333, 7)])
 def test_each_epoch_has_every_training_row_once(num_rows, num_held_out):
-    order = Order(num_rows, num_held_out=num_held_out, seed=1)
+    order = RowOrder(num_rows, num_held_out=num_held_out, seed=1)
     size = num_rows - num_held_out
     epochs = torch.tensor([order[position] for position in range(2 * size)]).view(2, size).tolist()
     for epoch in epochs:

@@ -22,24 +22,22 @@ from twinshard.bench import gloo, models
 from twinshard.comm.groups import default_mesh
 from twinshard.engine.params.blocks import find_blocks
 from twinshard.plan.choices import BlockPlan, Plan
+from twinshard.plan.job import BlockCounts
 
-Batch = Mapping[str, torch.Tensor]
+Inputs = Mapping[str, torch.Tensor]
 
 WITH_HOST_LOCAL_COPIES = ("twinshard", "twinshard-fully-shard", "fsdp2-tuned")
 _LEARNING_RATE = 1e-4
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
-    """Counts are of blocks, from the first. The host-local ones follow the resident ones."""
+class Settings(BlockCounts):
+    """How a contender shards the model."""
 
     param_dtype: torch.dtype | None = None
     peer_reduce_dtype: torch.dtype = torch.float32
-    num_recomputed: int = 0
-    num_resident: int = 0
-    num_host_local: int = 0
     ranks_per_host: int | None = None
-    options: Mapping[str, Any] = field(default_factory=dict)  # further ones, for `twinshard.shard`
+    options: Mapping[str, Any] = field(default_factory=dict)  # These go to `twinshard.shard`.
 
     def for_contender(self, name: str) -> Self:
         """Without what the contender has no use for."""
@@ -50,16 +48,12 @@ class Settings:
             return replace(self, num_resident=0, num_host_local=0, options={})
         return replace(self, num_host_local=self.num_host_local * (name in WITH_HOST_LOCAL_COPIES), options={})
 
-    def plan(self, num_blocks: int) -> Plan:
-        kept: list[Any] = ["resident"] * self.num_resident + ["host-local"] * self.num_host_local
-        kept += ["regather"] * num_blocks
-        return Plan(
-            tuple(BlockPlan("all" if n < self.num_recomputed else "nothing", kept[n]) for n in range(num_blocks))
-        )
-
 
 class Contender:
-    """The unsharded model, and the loop. A model that comes blank gets the same weights from every contender."""
+    """Owns a model and its optimizer, from `shard` until `close`. This base class leaves the model unsharded.
+
+    A model on the meta device gets the same weights from every contender.
+    """
 
     def __init__(self, model: nn.Module, settings: Settings, device: torch.device) -> None:
         self.model: Any = model
@@ -71,7 +65,7 @@ class Contender:
         self.trained = self.find_trained()
         self.optimizer = torch.optim.AdamW(self.trained, _LEARNING_RATE, fused=True)
 
-    def step(self, batches: Sequence[Batch]) -> torch.Tensor:
+    def step(self, batches: Sequence[Inputs]) -> torch.Tensor:
         """One optimizer step. Return the last loss and the gradient norm, without waiting for a GPU."""
         for batch in batches:
             self.begin_micro_batch(is_last=batch is batches[-1])
@@ -136,12 +130,14 @@ class Floor(Contender):
 
 
 class Twinshard(Contender):
+    """`twinshard.shard`, with a plan by hand or a memory budget."""
+
     def shard(self) -> None:
-        settings, choices = self.settings, tuple(self.choices.values())
+        settings, plan = self.settings, super().plan()
         twinshard.shard(
             self.model,
             param_dtype=settings.param_dtype,
-            plan=Plan(choices) if set(choices) - {BlockPlan()} else None,
+            plan=plan if set(plan.blocks) - {BlockPlan()} else None,
             ranks_per_host=settings.ranks_per_host,
             initialize=False,
             **settings.options,
@@ -150,14 +146,13 @@ class Twinshard(Contender):
             models.fill_shards(self.model, self.device)
 
     def plan(self) -> Plan:
-        return twinshard.report(self.model).plan  # a memory budget chooses its own
+        return twinshard.report(self.model).plan  # A memory budget chooses its own plan.
 
 
 class Fsdp2(Contender):
     """A unit for each block, and one each for an embedding and a head that are not tied."""
 
-    def fully_shard(self, module: nn.Module, **options: Any) -> None:
-        fsdp.fully_shard(module, **options)
+    fully_shard: Any = staticmethod(fsdp.fully_shard)
 
     def shard(self) -> None:
         self.checkpoint_blocks()
@@ -182,8 +177,7 @@ class Fsdp2(Contender):
 class TwinshardFullyShard(Fsdp2):
     """Stock FSDP2's script, with one import changed."""
 
-    def fully_shard(self, module: nn.Module, **options: Any) -> None:
-        twinshard.fully_shard(module, **options)
+    fully_shard = staticmethod(twinshard.fully_shard)
 
 
 class TunedFsdp2(Fsdp2):
@@ -193,7 +187,7 @@ class TunedFsdp2(Fsdp2):
         super().shard()
         for unit, following in pairwise(self.units):
             unit.set_modules_to_forward_prefetch([following])
-        if self.device.type == "cpu" and dist.get_backend() == "gloo":
+        if self.device.type == "cpu" and "cpu:gloo" in dist.get_backend_config():
             for unit in (self.model, *self.units):
                 unit.set_custom_all_gather(gloo.InPlaceGather())
                 unit.set_custom_reduce_scatter(gloo.InPlaceReduce())
@@ -205,6 +199,8 @@ class TunedFsdp2(Fsdp2):
 
 
 class Fsdp1(Contender):
+    """`FullyShardedDataParallel`, with one FSDP unit for each block."""
+
     def shard(self) -> None:
         self.checkpoint_blocks()
         settings = self.settings
@@ -220,7 +216,7 @@ class Fsdp1(Contender):
                 return {"sharding_strategy": fsdp.ShardingStrategy.SHARD_GRAD_OP}
             return module in self.choices
 
-        with warnings.catch_warnings(action="ignore"):  # that it is deprecated, and that one rank has nothing to shard
+        with warnings.catch_warnings(action="ignore"):  # It warns of its deprecation, and of a single rank.
             self.model = fsdp.FullyShardedDataParallel(
                 self.model,
                 auto_wrap_policy=CustomPolicy(wrap),

@@ -30,22 +30,21 @@ if CAN_MEASURE_HEAP:
 
 def timed(work: Callable[[], _Result], device: torch.device) -> tuple[float, _Result]:
     """The seconds from when all ranks are ready until all have finished, and the work's result."""
-    _meet(device)
+    _barrier(device)
     start = time.perf_counter()
     result = work()
-    _meet(device)
+    _barrier(device)
     return time.perf_counter() - start, result
 
 
-def _meet(device: torch.device) -> None:
+def _barrier(device: torch.device) -> None:
     dist.all_reduce(torch.zeros(1, device=device))
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
+    torch.get_device_module(device).synchronize(device)
 
 
 def release_memory(device: torch.device) -> int:
     """Leave the next contender nothing of the last one's, not even a warm allocator. Return the bytes that stay."""
-    while gc.collect():  # a finalizer can free further cycles
+    while gc.collect():  # A finalizer can free further cycles.
         pass
     if device.type == "cuda":
         torch.cuda.synchronize(device)

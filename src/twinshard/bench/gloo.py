@@ -10,6 +10,8 @@ _GATHER_TAG, _REDUCE_TAG = 1, 2
 
 
 class _Pending(dist.Work):
+    """The sends and receives of one collective, as one handle."""
+
     def __init__(self, works: list[dist.Work]) -> None:
         super().__init__()
         self._works = works
@@ -21,6 +23,8 @@ class _Pending(dist.Work):
 
 
 class _Transfer:
+    """The allocation that FSDP2 asks of every custom collective."""
+
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
         return torch.empty(*size, dtype=dtype, device=device)
 
@@ -31,7 +35,7 @@ class InPlaceGather(_Transfer):
     def __call__(
         self, output_tensor: torch.Tensor, input_tensor: torch.Tensor, group: dist.ProcessGroup, async_op: bool = False
     ) -> dist.Work:
-        rows = output_tensor.view(group.size(), -1)  # FSDP2 has already written this rank's
+        rows = output_tensor.view(group.size(), -1)  # FSDP2 has already written this rank's row.
         works = [group.recv([rows[other]], other, _GATHER_TAG) for other in _others(group)]
         return _Pending(works + [group.send([input_tensor], other, _GATHER_TAG) for other in _others(group)])
 

@@ -6,6 +6,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -23,13 +24,23 @@ _FORMAT = 1
 _NUM_OPEN_ROWS = 64
 
 
+@dataclass(frozen=True, kw_only=True)
+class DataConfig:
+    """How records become rows, and where the rows are kept."""
+
+    seq_len: int
+    cache: Path
+    text_field: str = "text"
+
+
 def digest(value: Any) -> str:
     """A short, stable hash of anything that JSON can hold."""
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:16]
 
 
-def prepare(sources: Sequence[str], tokenizer: Any, *, seq_len: int, text_field: str, cache: Path) -> Path:
-    """Tokenise and pack the sources, unless `cache` has them already. Return their folder, for `Corpus`."""
+def prepare(sources: Sequence[str], tokenizer: Any, config: DataConfig) -> Path:
+    """Tokenise and pack the sources, unless the cache has them already. Return their folder, for `Corpus`."""
+    seq_len, text_field, cache = config.seq_len, config.text_field, config.cache
     stamps = [_stamp(source) for source in sources] or list(records.read((), text_field))
     rules = [tokenizer.backend_tokenizer.to_str(), tokenizer.special_tokens_map, tokenizer.chat_template]
     folder = cache / digest([_FORMAT, stamps, rules, seq_len, text_field])
@@ -47,10 +58,9 @@ def prepare(sources: Sequence[str], tokenizer: Any, *, seq_len: int, text_field:
             os.fsync(file.fileno())
         if not packer.counts["num_rows"]:
             raise TwinshardError(f"there is no text to train on in {', '.join(sources[:3])}.")
-        (partial / "corpus.json").write_text(
-            json.dumps({"seq_len": seq_len, "digest": content.hexdigest()[:16], **packer.counts})
-        )
-        if not folder.exists():  # another run that shares the cache may have been faster
+        facts = {"seq_len": seq_len, "digest": content.hexdigest()[:16], **packer.counts}
+        (partial / "corpus.json").write_text(json.dumps(facts))
+        if not folder.exists():  # Another run that shares the cache may have been faster.
             shutil.move(partial, folder)
     return folder
 
@@ -77,7 +87,7 @@ class _Packer:
         for document in documents:
             words = document.ids | (_COUNTED if document.is_reply is None else document.is_reply * _COUNTED)
             if document.is_first:
-                words[0] = words[0] & _ID | _START  # nothing in its document comes before it, to predict it from
+                words[0] = words[0] & _ID | _START  # No earlier token of its document can predict it.
             self.counts["num_tokens"] += len(words)
             if document.is_reply is None:
                 rows, held = self._cut(np.concatenate([held, words]))
@@ -108,13 +118,13 @@ class _Packer:
 
     def _finish(self, rows: np.ndarray) -> bytes:
         rows[:, 0] = rows[:, 0] & _ID | _START
-        rows = rows[(rows & _COUNTED).any(1)]  # the mean loss of a row without a target is NaN
+        rows = rows[(rows & _COUNTED).any(1)]  # The mean loss of a row without a target is NaN.
         self.counts["num_rows"] += len(rows)
         return rows.astype("<u4").tobytes()
 
 
 class Corpus:
-    """The packed rows in a folder that `prepare` made."""
+    """The packed rows in a folder that `prepare` made. They are memory-mapped, so the folder must outlive this."""
 
     def __init__(self, folder: Path) -> None:
         try:
@@ -135,7 +145,7 @@ class Corpus:
         words = np.asarray(self.rows[list(rows)])
         ids = (words & _ID).astype(np.int64)
         batch = {"input_ids": ids, "labels": np.where(words & _COUNTED, ids, -100)}
-        if isolate_documents:  # transformers starts a new attention mask wherever the positions start again
+        if isolate_documents:  # transformers starts a new attention mask wherever the positions start again.
             columns = np.arange(words.shape[1])
             batch["position_ids"] = columns - np.maximum.accumulate(np.where(words & _START, columns, 0), axis=1)
         return {name: torch.from_numpy(array) for name, array in batch.items()}
@@ -146,14 +156,14 @@ def shuffled(index: int, size: int, key: str) -> int:
     half_bits = (size.bit_length() + 1) // 2
     while True:
         left, right = divmod(index, 1 << half_bits)
-        for turn in range(6):
-            noise = hashlib.blake2b(f"{key}/{turn}/{right}".encode(), digest_size=8).digest()
+        for round_ in range(6):
+            noise = hashlib.blake2b(f"{key}/{round_}/{right}".encode(), digest_size=8).digest()
             left, right = right, left ^ int.from_bytes(noise) % (1 << half_bits)
         if (index := left << half_bits | right) < size:
             return index
 
 
-class Order:
+class RowOrder:
     """Which row stands at each position of a run. It is a pure function, so resuming needs only the position."""
 
     def __init__(self, num_rows: int, *, num_held_out: int, seed: int) -> None:

@@ -19,7 +19,7 @@ _CONTEXT_CHARS = 64
 _JSON_LINES = {".jsonl", ".ndjson", ".json"}
 _TABLES = {".csv", ".tsv", ".parquet", ".arrow"}
 _ROLES = ("system", "developer", "user", "assistant", "tool")
-_NOT_UTF8 = re.compile("[\0\ud800-\udfff]")  # undecodable bytes arrive as surrogates, and UTF-16 has zeros
+_NOT_UTF8 = re.compile("[\0\ud800-\udfff]")  # Undecodable bytes arrive as surrogates, and UTF-16 has zeros.
 _SURROGATE = re.compile("[\ud800-\udfff]")
 # Where tokenizers end a word: at a lone space, or else at the start of a line.
 _LAST_BREAK = (re.compile(r".*\S(?= \S)", re.DOTALL), re.compile(r".*\S\n(?=\S)", re.DOTALL))
@@ -30,12 +30,14 @@ class Text:
     """A document, or one piece of a long one."""
 
     text: str
-    before: str = ""  # the end of the piece that came before
+    before: str = ""  # This is the end of the piece that came before.
     is_last: bool = True
 
 
 @dataclass
 class Chat:
+    """A conversation whose messages have been checked. `place` names its file and line, for errors."""
+
     messages: list[dict[str, Any]]
     tools: Any
     place: str
@@ -66,7 +68,7 @@ def _files(path: Path, skipped: set[Path]) -> Iterator[str]:
         return
     for child in sorted(path.iterdir()):
         if not child.name.startswith("."):
-            yield from _files(child, skipped | {real})  # a link may lead back up
+            yield from _files(child, skipped | {real})  # A symbolic link may lead back up.
 
 
 def read(sources: Sequence[str], text_field: str) -> Iterator[Text | Chat]:
@@ -117,7 +119,7 @@ def _read_lines(file: IO[str], source: str, text_field: str) -> Iterator[Text | 
             continue
         place = f"{source}, line {number}"
         try:
-            record = json.loads(line.removeprefix("\ufeff"))  # files joined by `cat` keep their byte-order marks
+            record = json.loads(line.removeprefix("\ufeff"))  # Files joined by `cat` keep their byte-order marks.
         except (ValueError, RecursionError) as error:
             problem = f"{error.msg}, column {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else error
             raise TwinshardError(f"{place}: not valid JSON ({problem}). Put one object on each line.") from None

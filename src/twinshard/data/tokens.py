@@ -26,9 +26,11 @@ _BATCH_CHARS = 1 << 20
 
 @dataclass
 class Tokens:
+    """The token ids of one chat, one document, or one piece of a long document."""
+
     ids: np.ndarray
-    is_first: bool = True  # false for the later pieces of a long document
-    is_reply: np.ndarray | None = None  # for a chat, the tokens that the loss counts
+    is_first: bool = True  # It is false for the later pieces of a long document.
+    is_reply: np.ndarray | None = None  # In a chat, this marks the tokens that the loss counts.
 
 
 def byte_tokenizer() -> Any:
@@ -50,7 +52,7 @@ def tokenise(records: Iterable[Text | Chat], tokenizer: Any) -> Iterator[Tokens]
     for record in records:
         if isinstance(record, Text):
             batch.append(record)
-            num_chars += len(record.text) + 64  # a short record costs memory too
+            num_chars += len(record.text) + 64  # A short record costs memory too.
         if batch and (num_chars > _BATCH_CHARS or isinstance(record, Chat)):
             yield from _tokenise_texts(batch, tokenizer)
             batch, num_chars = [], 0
@@ -62,7 +64,7 @@ def tokenise(records: Iterable[Text | Chat], tokenizer: Any) -> Iterator[Tokens]
 
 def _encode(texts: list[str], tokenizer: Any) -> list[Any]:
     if tokenizer.name_or_path == BYTES and not any(tokenizer.eos_token in text for text in texts):
-        return [np.frombuffer(text.encode(), np.uint8) for text in texts]  # the same ids, far sooner
+        return [np.frombuffer(text.encode(), np.uint8) for text in texts]  # These are the same ids, far sooner.
     return tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)["input_ids"]
 
 
@@ -91,13 +93,15 @@ def _tokenise_chat(chat: Chat, tokenizer: Any) -> Tokens:
 
     whole = render(chat.messages)
     check_characters(whole, chat.place)
-    encoded = tokenizer(whole, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-    starts, ends = np.array(encoded["offset_mapping"]).T
-    if re.search(r"\{%-?\s*generation\s*-?%\}", template):  # the template marks its replies itself
-        marked = render(chat.messages, tokenize=True, return_dict=True, return_assistant_tokens_mask=True)
+    options = {"return_offsets_mapping": True, "verbose": False}
+    if re.search(r"\{%-?\s*generation\s*-?%\}", template):  # The template marks its replies itself.
+        encoded = render(chat.messages, True, return_assistant_tokens_mask=True, tokenizer_kwargs=options)
+        starts = np.array(encoded["offset_mapping"])[:, 0]
         # transformers 5.17 marks only the first token of a last character that takes several.
-        is_reply = np.isin(starts, starts[np.array(marked["assistant_masks"], bool)])
+        is_reply = np.isin(starts, starts[np.array(encoded["assistant_masks"], bool)])
     else:
+        encoded = tokenizer(whole, add_special_tokens=False, **options)
+        starts, ends = np.array(encoded["offset_mapping"]).T
         is_reply = np.zeros(len(starts), bool)
         for start, end in _reply_spans(chat, whole, render):
             is_reply |= (starts < end) & ((ends > start) | (starts >= start))
@@ -107,7 +111,7 @@ def _tokenise_chat(chat: Chat, tokenizer: Any) -> Tokens:
 def _reply_spans(chat: Chat, whole: str, render: Any) -> Iterator[tuple[int, int]]:
     """Where each reply lies in the rendered chat: from the generation prompt through the end of its turn."""
     for index, message in enumerate(chat.messages):
-        if message["role"] != "assistant" or index == 0:  # a greeting that opens a chat replies to nothing
+        if message["role"] != "assistant" or index == 0:  # A greeting that opens a chat replies to nothing.
             continue
         prompt, through = render(chat.messages[:index], add_generation_prompt=True), render(chat.messages[: index + 1])
         end = len(through.rstrip())

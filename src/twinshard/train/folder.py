@@ -8,21 +8,21 @@ import shutil
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import yaml
 
-from twinshard.checkpoint import is_checkpoint
+from twinshard.checkpoint import find_checkpoints
 from twinshard.data.corpus import digest
 from twinshard.errors import TwinshardError
-from twinshard.train.config import Config
+from twinshard.train.config import TrainConfig
 
 _OURS = ("metrics.jsonl", "config.yaml", "checkpoints", "tokenizer", "tokens", "adapter", "tensorboard", "loss.png")
-_SHAPE = ("model_hash", "lora_rank", "lora_targets")  # with others, the checkpoints would not load
-_LOCK_WAIT_SECONDS = 3.0  # the ranks of a killed run take a moment to go
+_SHAPE = ("model_hash", "lora_rank", "lora_targets")  # If these change, the checkpoints no longer load.
+_LOCK_WAIT_SECONDS = 3.0  # The ranks of a killed run take a moment to exit.
 
 
-def default_out(config: Config) -> str:
+def default_out(config: TrainConfig) -> str:
     """The same options lead to the same folder, and so resume. Others lead to a new one."""
     given = config.as_dict()
     what = [given[name] for name in ("data", "validation_data", "tokenizer", "text_field", "chat_template", "steps")]
@@ -31,16 +31,17 @@ def default_out(config: Config) -> str:
 
 
 class RunFolder:
-    """OUT. Its `run.json` says which run it holds."""
+    """The files in `--out`, whose `run.json` says which run they belong to. Write only between `lock` and `unlock`."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.metrics = path / "metrics.jsonl"
         self.checkpoints = path / "checkpoints"
         self.marker = path / "run.json"
+        self._lock: IO[str] | None = None
 
-    def claim(self) -> None:
-        """Take the folder until `release`, or until this process ends."""
+    def lock(self) -> None:
+        """Take the folder until `unlock`, or until this process ends."""
         foreign = [name for name in _OURS if (self.path / name).exists()]
         if foreign and not self.marker.exists():
             raise TwinshardError(
@@ -49,7 +50,7 @@ class RunFolder:
         self.path.mkdir(parents=True, exist_ok=True)
         self._lock = (self.path / ".lock").open("w")
         deadline = time.monotonic() + _LOCK_WAIT_SECONDS
-        while not self._try_lock():
+        while not _try_lock(self._lock):
             if time.monotonic() > deadline:
                 raise TwinshardError(f"another run is writing to {self.path}. Stop it, or choose another --out.")
             time.sleep(0.1)
@@ -58,20 +59,11 @@ class RunFolder:
         for leftover in (*self.path.glob("tokens/partial-*"), *self.checkpoints.glob(".removed-*")):
             shutil.rmtree(leftover)
 
-    def _try_lock(self) -> bool:
-        try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return False
-        except OSError:  # some cluster file systems have no locks
-            pass
-        return True
-
-    def release(self) -> None:
-        if hasattr(self, "_lock"):
+    def unlock(self) -> None:
+        if self._lock:
             self._lock.close()
 
-    def held_run(self) -> dict[str, Any]:
+    def recorded_identity(self) -> dict[str, Any]:
         """The identity of the run that is here. A run that never took a step has none."""
         try:
             identity = json.loads(self.marker.read_bytes())["identity"]
@@ -81,42 +73,37 @@ class RunFolder:
 
     def check(self, identity: dict[str, Any], *, allow_changes: bool) -> None:
         """Refuse a folder whose run differs in any of these."""
-        held = self.held_run()
+        held = self.recorded_identity()
         changed = [name for name, value in identity.items() if held.get(name, value) != value]
         if "steps" in changed and identity["steps"] > held["steps"]:
-            changed.remove("steps")  # a longer run continues the same one
+            changed.remove("steps")  # A longer run continues the same one.
         can_continue = not set(changed) & set(_SHAPE)
         if changed and not (allow_changes and can_continue):
             changes = "; ".join(f"{name} was {held[name]}, and is now {identity[name]}" for name in changed)
             other = ", or pass --allow-changes to continue that run with these options" if can_continue else ""
             raise TwinshardError(f"{self.path} holds a different run: {changes}. Choose a new --out{other}.")
 
-    def adopt(self, identity: dict[str, Any], config: Config, tokenizer: Any) -> None:
+    def record_run(self, identity: dict[str, Any], config: TrainConfig, tokenizer: Any) -> None:
         """Record the run that is about to train here."""
         _replace(self.marker, json.dumps({"identity": identity}, indent=1))
-        _replace(
-            self.path / "config.yaml", yaml.safe_dump(config.as_dict() | {"allow_changes": False}, sort_keys=False)
-        )
+        options = config.as_dict() | {"allow_changes": False}
+        _replace(self.path / "config.yaml", yaml.safe_dump(options, sort_keys=False))
         tokenizer.save_pretrained(self.path / "tokenizer")
 
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"step-{step}"
 
-    def _begun_steps(self) -> list[int]:
-        names = (re.fullmatch(r"step-([1-9]\d*)", path.name) for path in self.checkpoints.glob("step-*"))
-        return sorted(int(name[1]) for name in names if name)
-
     def saved_steps(self) -> list[int]:
         """The steps that have a complete checkpoint, oldest first."""
-        return [step for step in self._begun_steps() if is_checkpoint(self.checkpoint(step))]
+        return list(find_checkpoints(self.checkpoints))
 
     def prune(self, keep: int) -> None:
         """Remove all but the last checkpoints, and what interrupted saves left before them."""
         kept = self.saved_steps()[-keep:]
-        for step in self._begun_steps():
+        for step, path in find_checkpoints(self.checkpoints, is_complete=Path.is_dir).items():
             if step not in kept and step < max(kept, default=0):
                 # Renamed first, so that a kill leaves no half of a checkpoint under a checkpoint's name.
-                shutil.rmtree(self.checkpoint(step).rename(self.checkpoints / f".removed-{step}"))
+                shutil.rmtree(path.rename(self.checkpoints / f".removed-{step}"))
 
     def set_aside(self, step: int) -> None:
         """Keep a checkpoint whose weights gave a non-finite loss, under a name that is not resumed from."""
@@ -146,7 +133,16 @@ class RunFolder:
                 os.fsync(file.fileno())
 
 
+def _try_lock(file: IO[str]) -> bool:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return not isinstance(error, BlockingIOError)  # Some cluster file systems have no locks.
+    return True
+
+
 def _replace(path: Path, text: str) -> None:
+    """Write a file so that a kill leaves either the old text or the new."""
     with (partial := path.with_name(f".{path.name}.partial")).open("w", encoding="utf-8") as file:
         print(text.rstrip(), file=file, flush=True)
         os.fsync(file.fileno())

@@ -1,9 +1,9 @@
 """What a run shows: messages, a progress bar, TensorBoard and the loss plot. Rank 0 alone shows them."""
 
-import importlib.util
 import sys
 import time
 from collections.abc import Iterable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ import torch.distributed as dist
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from twinshard.errors import TwinshardError, printable
+from twinshard.errors import printable
 
 _PLAIN_LINE_SECONDS = 5.0
 
@@ -19,19 +19,15 @@ _PLAIN_LINE_SECONDS = 5.0
 def say(text: str) -> None:
     """Print a line once for the whole job."""
     if dist.get_rank() == 0:
-        encoding = sys.stdout.encoding or "utf-8"  # a sample may have characters that the terminal lacks
+        encoding = sys.stdout.encoding or "utf-8"  # A sample may have characters that the terminal lacks.
         print(printable(text).encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
-def check_tensorboard() -> None:
-    if not importlib.util.find_spec("tensorboard"):
-        raise TwinshardError("--tensorboard needs its package: pip install 'twinshard[tensorboard]'")
-
-
-class Display:
-    """A progress bar on a terminal, and a line every few seconds in a log file."""
+class Display(ExitStack):
+    """A progress bar on a terminal, and a line every few seconds in a log file. Rank 0 has one, in a `with` block."""
 
     def __init__(self, first_step: int, num_steps: int, tensorboard: Path | None) -> None:
+        super().__init__()
         self.num_steps, self.next_line, self.writer = num_steps, 0.0, None
         console = Console()
         self.bar = Progress(
@@ -47,18 +43,9 @@ class Display:
         if tensorboard:
             from torch.utils.tensorboard import SummaryWriter
 
-            self.writer = SummaryWriter(str(tensorboard), purge_step=first_step + 1)
-
-    def __enter__(self) -> "Display":
+            self.writer = self.enter_context(SummaryWriter(str(tensorboard), purge_step=first_step + 1))
         if not self.bar.disable:
-            self.bar.start()
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        if not self.bar.disable:
-            self.bar.stop()
-        if self.writer:
-            self.writer.close()
+            self.enter_context(self.bar)
 
     def show(self, record: dict[str, Any]) -> None:
         step = record["step"]

@@ -15,43 +15,40 @@ import transformers
 
 import twinshard
 from twinshard.api import start_ranks
-from twinshard.checkpoint import SaveHandle
+from twinshard.checkpoint import SaveHandle, on_first_rank
 from twinshard.comm.launchers import STOP_SIGNALS
 from twinshard.data.corpus import digest
 from twinshard.errors import TwinshardError
-from twinshard.train.config import Config
+from twinshard.launch import check_num_ranks
+from twinshard.train.config import TrainConfig
 from twinshard.train.folder import RunFolder, default_out
-from twinshard.train.logs import Display, check_tensorboard, plot_loss, say
-from twinshard.train.meter import Meter, measure_peak_flops
-from twinshard.train.model import build_model, find_design, resolve
-from twinshard.train.results import sample, save_adapter
-from twinshard.train.setup import Data, on_first_rank, set_up
+from twinshard.train.logs import Display, plot_loss, say
+from twinshard.train.meter import StepMeter, measure_peak_flops
+from twinshard.train.model import build_model, find_model, resolve
+from twinshard.train.sample import sample
+from twinshard.train.setup import DataSplit, set_up
 from twinshard.train.step import batch_loss, make_optimizer, set_hyperparameters, validation_loss
 from twinshard.tuning.models import flops_per_token
 
 
-def train(config: Config) -> int:
-    """Train to the last step, and return 0. After a stop signal, save and return 128 plus its number."""
+def train(config: TrainConfig) -> int:
+    """The body of `twinshard.train.train`."""
     device = start_ranks(timedelta(seconds=config.timeout) if config.timeout else None)
     num_ranks = dist.get_world_size()
-    if config.ranks not in (None, num_ranks):
-        raise TwinshardError(f"--ranks is {config.ranks}, but the job has {num_ranks}. Leave it out under torchrun.")
-    if config.tensorboard:
-        check_tensorboard()
+    check_num_ranks(config.ranks, num_ranks)
     if dist.get_rank():
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
-    design = find_design(config)
+    spec = find_model(config)
     folder = RunFolder(Path(config.out or default_out(config)))
-    config = resolve(dataclasses.replace(config, out=str(folder.path)), design, device=device, num_ranks=num_ranks)
+    config = resolve(dataclasses.replace(config, out=str(folder.path)), spec, device=device, num_ranks=num_ranks)
     try:
-        start = on_first_rank(set_up, config, design, folder)
-        config = start.config
-        model = build_model(config, design)
-        run = Run(config, model, Data(config, start.training, start.validation), folder, device)
+        config, token_folders, step = on_first_rank(set_up, config, spec, folder)
+        model = build_model(config, spec)
+        run = TrainingLoop(config, model, DataSplit(config, *token_folders), folder, device)
         num_trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
         say(f"Training {num_trained:,} parameters on {num_ranks} {device.type.upper()} ranks, into {folder.path}")
-        run.resume(start.step)
+        run.resume(step)
         stop_signal = run.train() if run.step != config.steps else 0
         if stop_signal:
             say(f"Stopped, and saved {folder.checkpoint(run.step)}. The same command resumes the run.")
@@ -59,19 +56,24 @@ def train(config: Config) -> int:
         on_first_rank(folder.prune, config.keep)
         on_first_rank(lambda: plot_loss((line for line, _ in folder.read_metrics()), folder.path / "loss.png"))
         if config.lora_rank:
-            save_adapter(model, folder.path / "adapter")
+            twinshard.save_pretrained(model, folder.path / "adapter", tokenizer=spec.tokenizer)
         say(f"Finished: {folder.checkpoint(run.step)}, {folder.metrics.name} and loss.png")
         if config.sample_tokens:
-            say(f"Sample:\n{sample(model, design.tokenizer, config, device)}")
+            say(f"Sample:\n{sample(model, spec.tokenizer, config, device)}")
         return 0
     finally:
-        folder.release()
+        folder.unlock()
 
 
-class Run:
-    """The state of training. The step and the position in the data determine all that is random."""
+class TrainingLoop:
+    """Owns the optimizer, the position in the data and the save in flight, on one rank. All ranks call it alike.
 
-    def __init__(self, config: Config, model: Any, data: Data, folder: RunFolder, device: torch.device) -> None:
+    The step and the position in the data determine all that is random, so a checkpoint holds no generator's state.
+    """
+
+    def __init__(
+        self, config: TrainConfig, model: Any, data: DataSplit, folder: RunFolder, device: torch.device
+    ) -> None:
         assert config.steps and config.seq_len and config.batch_size and config.dtype
         self.config, self.model, self.data, self.folder, self.device = config, model, data, folder, device
         self.num_steps, self.batch_size = config.steps, config.batch_size
@@ -81,7 +83,7 @@ class Run:
         self.saving: SaveHandle | None = None
         peak_flops = 1e12 * (config.peak_tflops or 0) or measure_peak_flops(device, getattr(torch, config.dtype))
         flops = flops_per_token(model, config.seq_len) * self.num_step_tokens
-        self.meter = Meter(model, device, flops_per_step=flops, peak_flops=peak_flops)
+        self.meter = StepMeter(model, device, flops_per_step=flops, peak_flops=peak_flops)
 
     def resume(self, step: int) -> None:
         if step:
@@ -106,15 +108,16 @@ class Run:
                     record["validation_loss"] = self.validate()
                 # A signal may reach one rank only, and a save ends on each at its own time. All must act alike.
                 is_writing = self.saving is not None and not self.saving.done()
-                votes = torch.tensor([max(caught, default=0), is_writing], device=self.device)
-                dist.all_reduce(votes, dist.ReduceOp.MAX)
-                stop_signal, is_writing = votes.tolist()
+                flags = torch.tensor([max(caught, default=0), is_writing], device=self.device)
+                dist.all_reduce(flags, dist.ReduceOp.MAX)
+                stop_signal, is_writing = flags.tolist()
                 must_save = bool(stop_signal) or self.is_due(config.save_every)
-                if display:
-                    self.folder.append_metrics(record, durable=must_save)  # a checkpoint is never ahead of the log
+                if display:  # The log is written first, so that no checkpoint is ahead of it.
+                    self.folder.append_metrics(record, durable=must_save)
                 if must_save:
                     self.save()
-                if stop_signal or not (is_writing or must_save):  # first, because the terminal may have hung up
+                # Finish the save before showing anything, because the terminal may have hung up.
+                if stop_signal or not (is_writing or must_save):
                     self.finish_saving()
                 if display:
                     display.show(record)
@@ -132,7 +135,7 @@ class Run:
         loss, num_tokens = batch_loss(self.model, self.data.training, rows, config, self.device)
         grad_norm = float(torch.nn.utils.clip_grad_norm_(self.model.parameters(), config.clip or math.inf))
         if not math.isfinite(float(loss) + grad_norm):
-            self.give_up(f"step {step} has a loss of {float(loss):.4g} and a gradient norm of {grad_norm:.4g}")
+            self.fail_diverged(f"step {step} has a loss of {float(loss):.4g} and a gradient norm of {grad_norm:.4g}")
         set_hyperparameters(self.optimizer, config, step)
         self.optimizer.step()
         self.optimizer.zero_grad()
@@ -150,12 +153,12 @@ class Run:
     def validate(self) -> float:
         loss = validation_loss(self.model, self.data.validation, self.data.validation_rows, self.config, self.device)
         if not math.isfinite(loss):
-            self.give_up(f"the validation loss after step {self.step} is {loss}")
+            self.fail_diverged(f"the validation loss after step {self.step} is {loss}")
         return loss
 
     def save(self) -> None:
         if not math.isfinite(float(torch.nn.utils.get_total_norm([p.detach() for p in self.model.parameters()]))):
-            self.give_up(f"the weights have overflowed in step {self.step}")
+            self.fail_diverged(f"the weights have overflowed in step {self.step}")
         self.finish_saving()
         extra = {"step": self.step, "position": self.position}
         path = self.folder.checkpoint(self.step)
@@ -168,7 +171,7 @@ class Run:
             if prune:
                 on_first_rank(self.folder.prune, self.config.keep)
 
-    def give_up(self, problem: str) -> NoReturn:
+    def fail_diverged(self, problem: str) -> NoReturn:
         """Stop without saving, and leave as the last checkpoint one whose weights have trained."""
         self.finish_saving(prune=False)
         saved = on_first_rank(self.folder.saved_steps)

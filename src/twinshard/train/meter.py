@@ -10,8 +10,8 @@ import torch.distributed as dist
 import twinshard
 
 
-class Meter:
-    """Measures from `start` to `read`."""
+class StepMeter:
+    """Measures one step at a time, from `start` to `read`."""
 
     def __init__(self, model: torch.nn.Module, device: torch.device, *, flops_per_step: float, peak_flops: float):
         self.model, self.device = model, device
@@ -22,7 +22,7 @@ class Meter:
 
     def read(self, num_tokens: int) -> dict[str, float]:
         """The figures of the worst rank. Every rank must call it."""
-        _synchronize(self.device)
+        torch.get_device_module(self.device).synchronize(self.device)
         seconds, now = time.perf_counter() - self.start_time, twinshard.report(self.model)
         figures = [seconds, now.wait_seconds - self.before.wait_seconds, _peak_memory_bytes(self.device)]
         worst = torch.tensor(figures, dtype=torch.float64, device=self.device)
@@ -38,11 +38,6 @@ class Meter:
         }
 
 
-def _synchronize(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
-
-
 def _peak_memory_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
@@ -54,9 +49,9 @@ def measure_peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     size = 8192 if device.type == "cuda" else 512
     matrix, times = torch.ones(size, size, dtype=dtype, device=device), []
     for _ in range(10):
-        _synchronize(device)
+        torch.get_device_module(device).synchronize(device)
         start = time.perf_counter()
         torch.mm(matrix, matrix)
-        _synchronize(device)
+        torch.get_device_module(device).synchronize(device)
         times.append(time.perf_counter() - start)
     return 2 * size**3 / min(times)

@@ -10,10 +10,10 @@ import torch
 import torch.distributed as dist
 
 from twinshard.data.corpus import Corpus
-from twinshard.train.config import Config
+from twinshard.train.config import TrainConfig
 
 
-def learning_rate(config: Config, step: int) -> float:
+def learning_rate(config: TrainConfig, step: int) -> float:
     """The rate of a step, counted from 1."""
     assert config.lr and config.steps
     warmup = round(config.warmup * config.steps if config.warmup < 1 else config.warmup)
@@ -24,14 +24,14 @@ def learning_rate(config: Config, step: int) -> float:
     return config.lr * (config.final_lr_fraction + (1 - config.final_lr_fraction) * left)
 
 
-def make_optimizer(model: torch.nn.Module, config: Config) -> torch.optim.Optimizer:
+def make_optimizer(model: torch.nn.Module, config: TrainConfig) -> torch.optim.Optimizer:
     """AdamW, with decay on the matrices alone. `set_hyperparameters` sets the rest before each step."""
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     groups = [[p for p in trained if p.dim() > 1], [p for p in trained if p.dim() <= 1]]
     return torch.optim.AdamW([{"params": group} for group in groups if group], fused=True)
 
 
-def set_hyperparameters(optimizer: torch.optim.Optimizer, config: Config, step: int) -> None:
+def set_hyperparameters(optimizer: torch.optim.Optimizer, config: TrainConfig, step: int) -> None:
     """The options decide, also where a checkpoint brought other values."""
     for group in optimizer.param_groups:
         decay = config.weight_decay if group["params"][0].dim() > 1 else 0.0
@@ -39,7 +39,7 @@ def set_hyperparameters(optimizer: torch.optim.Optimizer, config: Config, step: 
 
 
 def batch_loss(
-    model: Any, corpus: Corpus, rows: Sequence[int], config: Config, device: torch.device
+    model: Any, corpus: Corpus, rows: Sequence[int], config: TrainConfig, device: torch.device
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The mean loss over the real tokens of `rows`, which the ranks share out, and their number.
 
@@ -61,20 +61,20 @@ def batch_loss(
             inputs = {name: tensor.to(device, non_blocking=True) for name, tensor in batch.items()}
             loss = model(**inputs, use_cache=False).loss
             if torch.is_grad_enabled():
-                (loss * (count * num_ranks / num_tokens)).backward()  # the ranks' gradients are averaged
+                (loss * (count * num_ranks / num_tokens)).backward()  # This undoes the average over the ranks.
         total += loss.detach().double() * count
     dist.all_reduce(total)
     return total / num_tokens, num_tokens
 
 
 @torch.no_grad()
-def validation_loss(model: Any, corpus: Corpus, rows: Sequence[int], config: Config, device: torch.device) -> float:
+def validation_loss(model: Any, data: Corpus, rows: Sequence[int], config: TrainConfig, device: torch.device) -> float:
     """The mean loss over the real tokens of `rows`, one batch in memory at a time."""
     assert config.batch_size
     model.eval()
     total = num_tokens = 0.0
     for start in range(0, len(rows), config.batch_size):
-        loss, count = batch_loss(model, corpus, rows[start : start + config.batch_size], config, device)
+        loss, count = batch_loss(model, data, rows[start : start + config.batch_size], config, device)
         total, num_tokens = total + float(loss * count), num_tokens + int(count)
     model.train()
     return total / num_tokens

@@ -1,19 +1,17 @@
-"""What a finished run leaves besides its checkpoint: a sample, and the LoRA adapter."""
+"""The text that a finished run generates."""
 
 import contextlib
-from pathlib import Path
 from typing import Any
 
 import torch
 
 import twinshard
-from twinshard.train.config import Config
-from twinshard.train.setup import on_first_rank
+from twinshard.train.config import TrainConfig
 
-_MAX_GATHERED_NUMEL = 200_000_000  # a larger model is gathered block by block, so that sampling always fits
+_MAX_GATHERED_NUMEL = 200_000_000  # A larger model is all-gathered block by block, so that sampling always fits.
 
 
-def sample(model: Any, tokenizer: Any, config: Config, device: torch.device) -> str:
+def sample(model: Any, tokenizer: Any, config: TrainConfig, device: torch.device) -> str:
     """Continue the prompt. Every rank takes part, with the same seed."""
     limit = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 1 << 30
     ids = tokenizer(config.prompt, return_tensors="pt")["input_ids"][:, -(limit // 2) :].to(device)
@@ -26,15 +24,9 @@ def sample(model: Any, tokenizer: Any, config: Config, device: torch.device) -> 
             max_new_tokens=min(config.sample_tokens or 0, limit - ids.shape[1]),
             do_sample=True,
             temperature=0.7,
-            no_repeat_ngram_size=8,  # a young model falls into loops
+            no_repeat_ngram_size=8,  # A barely trained model falls into loops.
             use_cache=True,
             pad_token_id=tokenizer.eos_token_id,
             suppress_tokens=list(range(len(tokenizer), model.config.get_text_config().vocab_size)) or None,
         )
     return tokenizer.decode(ids[0], skip_special_tokens=True)
-
-
-def save_adapter(model: Any, path: Path) -> None:
-    """Write the adapter alone, as PEFT loads it."""
-    weights = {name: p.detach().full_tensor().cpu() for name, p in model.named_parameters() if p.requires_grad}
-    on_first_rank(lambda: model.save_pretrained(path, state_dict=weights, save_embedding_layers=False))

@@ -1,0 +1,53 @@
+"""Declares each option of a command once, as a field of its config dataclass.
+
+`cli/parser.py` derives the flags, the YAML keys and the help from these fields.
+"""
+
+import contextlib
+import dataclasses
+import math
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+
+class Reader(NamedTuple):
+    """Turns an option's text into its value."""
+
+    convert: Callable[[str], Any]
+    accept: Callable[[Any], object]
+    wanted: str  # This completes "expected ..." in an error.
+    metavar: str = "X"
+
+    def __call__(self, text: str) -> Any:
+        with contextlib.suppress(ValueError):
+            if self.accept(value := self.convert(text)):
+                return value
+        raise ValueError(f"expected {self.wanted}, got {text!r}")
+
+
+def option(default: Any, read: Reader | None, summary: str, **metadata: Any) -> Any:
+    """A field that a user can set. Without a reader it is a plain flag, and without a default it is positional.
+
+    A `heading` starts a section of the help. A flag that may stand `alone` is then True. A flag
+    drops from the YAML file the key that it `replaces`.
+    """
+    return dataclasses.field(default=default, metadata={"read": read, "summary": summary, **metadata})
+
+
+def one_of(*choices: str) -> Reader:
+    return Reader(str.lower, choices.__contains__, f"one of {', '.join(choices)}", f"{{{','.join(choices)}}}")
+
+
+REQUIRED = dataclasses.MISSING
+_TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+SWITCH = Reader(lambda text: _TRUTH.get(text.lower()), lambda value: value is not None, "true or false")
+TEXT = Reader(str, bool, "a value")
+NAME = Reader(os.path.expanduser, bool, "a name")
+PATH = Reader(lambda text: Path(NAME(text)), bool, "a name", "FILE")
+COUNT = Reader(int, lambda value: value >= 0, "a whole number, 0 or more", "N")
+SIZE = Reader(int, lambda value: value > 0, "a whole number above 0", "N")
+AMOUNT = Reader(float, lambda value: 0 <= value < math.inf, "a number, 0 or more")
+POSITIVE = Reader(float, lambda value: 0 < value < math.inf, "a number above 0")
+FRACTION = Reader(float, lambda value: 0 <= value < 1, "a number from 0 to below 1")
