@@ -76,7 +76,7 @@ def test_every_rank_hears_of_a_death_and_not_only_the_neighbours():
     _on_threads(talk, channels)
 
 
-def test_a_vote_waits_for_the_timeout_that_holds_when_it_starts():
+def test_an_agreement_waits_for_the_timeout_that_holds_when_it_starts():
     timeouts = [timedelta(days=1)]
     channels = _connect(2, timeout=lambda: timeouts[-1])
     timeouts.append(timedelta(milliseconds=50))

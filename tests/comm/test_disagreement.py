@@ -66,8 +66,8 @@ def _different_models_called():
 @pytest.mark.parametrize(
     ("program", "words"),
     [
-        (_different_blocks, ["rank 0: 'reduce blocks.2", "rank 1, 2: '", "test_disagreement.py:"]),
-        (_different_frozen_layers, ["reduce blocks.2 (2 trained parameters"]),
+        (_different_blocks, ["rank 0: 'reduce-scatter blocks.2", "rank 1, 2: '", "test_disagreement.py:"]),
+        (_different_frozen_layers, ["reduce-scatter blocks.2 (2 trained parameters"]),
         (_different_models_called, ["of model 1", "of model 2"]),
     ],
 )

@@ -50,6 +50,19 @@ def test_tasks_that_cannot_meet_are_refused():
             groups.start_ranks()
 
 
+@pytest.mark.parametrize(
+    ("backend", "expected"),
+    [("gloo", "cpu"), ("cpu:gloo", "cpu"), ("nccl", "cuda"), ("cpu:gloo,cuda:nccl", "cuda")],
+)
+def test_the_users_backend_decides_the_device_on_a_host_with_gpus(backend, expected):
+    with (
+        mock.patch.multiple(torch.cuda, is_available=lambda: True, current_device=lambda: 1),
+        mock.patch.object(dist, "is_initialized", return_value=True),
+        mock.patch.object(dist, "get_backend_config", return_value=str(dist.BackendConfig(backend))),
+    ):
+        assert groups.start_ranks().type == expected
+
+
 def _under_srun(port):
     rank = dist.get_rank()
     dist.barrier()

@@ -23,22 +23,27 @@ HOST_LOCAL = Plan((BlockPlan(weights="host-local"),) * 5)
 
 @contextmanager
 def recorded_collectives():
-    """Yield the list of (collective, ranks) that the collective link runs, in process groups that are not yet warm."""
-    seen = []
+    """Yield the list of (collective, ranks, sizes) that the collective link runs, in groups that are not yet warm."""
+    seen, members, connect = [], {}, links.Link._connect
+
+    def noting(link, group, ranks):  # torch does not list our subgroups, so it cannot say who is in them
+        connect(link, group, ranks)
+        members[link._group] = tuple(dist.get_process_group_ranks(group)[rank] for rank in ranks)
 
     def spy(owner, name):
         function = getattr(owner, name)
 
         def record(*args, **kwargs):
-            group = kwargs.get("group", args[0])
-            if owner is links or args[0].dtype != torch.float64:  # which is how the hosts agree on numbers
-                seen.append((name, tuple(dist.get_process_group_ranks(group))))
+            (group,) = (each for each in (*args, *kwargs.values()) if isinstance(each, dist.ProcessGroup))
+            wholes = args[1 + (name == "reduce_scatter_grouped")] if owner is links else args[:1]
+            seen.append((name, members[group], [whole.nbytes for whole in wholes]))
             return function(*args, **kwargs)
 
         return mock.patch.object(owner, name, record)
 
     with ExitStack() as stack:
         stack.enter_context(mock.patch.object(transport, "link_type", return_value=links.Link))
+        stack.enter_context(mock.patch.object(links.Link, "_connect", noting))
         stack.enter_context(mock.patch.object(links, "_warm", weakref.WeakKeyDictionary()))
         for owner, name in [(links, "all_gather_grouped"), (links, "reduce_scatter_grouped")]:
             stack.enter_context(spy(owner, name))
@@ -57,6 +62,7 @@ def _check_warm_up(options, has_replicas):
         assert seen == warmed
         seen.clear()
         model(tokens()).backward()
+    seen, warmed = ([(name, ranks) for name, ranks, _ in each] for each in (seen, warmed))
     assert set(seen) <= set(warmed)
     # An all-to-all's connections are the costly ones, so none is made in vain.
     assert {each for each in warmed if each[0] == "all_to_all_single"} <= set(seen)
@@ -83,7 +89,7 @@ def _check_frozen():
     with recorded_collectives() as seen:
         model = torch.nn.Linear(4, 4, dtype=torch.bfloat16).requires_grad_(False)
         twinshard.shard(model, memory_budget="auto")
-    assert {name for name, _ in seen} == {"all_gather_grouped", "reduce_scatter_grouped"}
+    assert {name for name, _, _ in seen} == {"all_gather_grouped", "reduce_scatter_grouped"}
 
 
 def test_a_budget_warms_up_and_a_frozen_model_connects_no_all_to_all():
@@ -101,7 +107,7 @@ def _check_what_nccl_refuses():
     return total.item()
 
 
-def test_complex_gradients_travel_as_real_numbers_and_an_empty_unit_sends_nothing():
+def test_complex_gradients_travel_as_real_numbers_and_an_empty_group_sends_nothing():
     assert run(2, _check_what_nccl_refuses) == [3 + 6j, 9 + 12j]
 
 
@@ -115,7 +121,7 @@ class WithEmptyRoot(torch.nn.Module):
         return self.block(x).sum() + self.empty.sum()
 
 
-def _check_empty_unit(options):
+def _check_empty_group(options):
     with mock.patch.object(transport, "link_type", return_value=links.Link):
         model = twinshard.shard(WithEmptyRoot(), blocks=[torch.nn.Linear], **options)
     model(torch.ones(2, 4, device=DEVICE)).backward()
@@ -124,15 +130,15 @@ def _check_empty_unit(options):
 
 
 @pytest.mark.parametrize("options", [{}, {"route": "two-level", "ranks_per_host": 2}], ids=["grouped", "two-level"])
-def test_a_unit_of_empty_parameters_trains(options):
-    run(4, _check_empty_unit, options)
+def test_a_group_of_empty_parameters_trains(options):
+    run(4, _check_empty_group, options)
 
 
 def _check_average_follows_compute():
     engine = engine_of(sharded(mesh=init_device_mesh(DEVICE, (2, 1))))
     stream = engine.transport.stream
     gradient = torch.full((3,), float(dist.get_rank()), device=DEVICE)
-    engine.transport.scratch("average", gradient.nbytes)
+    engine.transport.scratch("mean", gradient.nbytes)
     with mock.patch.object(engine.transport, "stream", wraps=stream) as spy:
         stream.wait(engine.transport.all_reduce("test", [gradient], torch.float32))
     assert [name for name, _, _ in spy.mock_calls][:2] == ["follow_compute", "submit"]

@@ -70,7 +70,7 @@ def test_slow_stopped_and_otherwise_busy_ranks_are_not_at_fault():
     ("num_entries", "awaited", "is_proof"),
     [
         (4, [("a", 2)], True),
-        (5, [("a", 2)], False),  # it has joined the vote already
+        (5, [("a", 2)], False),  # it has joined the agreement already
         (4, [], False),  # nothing blocks its host, as over NCCL
         (4, [("a", 1)], False),  # the other rank has issued this one
         (4, [("a", 2), ("b", 1)], False),  # it may be waiting for a group that the other rank is not in
@@ -83,24 +83,24 @@ def test_only_a_cycle_is_proof(num_entries, awaited, is_proof):
 
 
 def _patrol(store, num_ranks=2):
-    ledger = CollectiveLog(dist.group.WORLD, 0)
-    ledger.ranks, ledger.store_prefix = tuple(range(num_ranks)), "p"
-    keys = [f"p/{key}" for key in ("proof", "account", *ledger.ranks)]
+    log = CollectiveLog(dist.group.WORLD, 0)
+    log.ranks, log.store_prefix = tuple(range(num_ranks)), "p"
+    keys = [f"p/{key}" for key in ("proof", "account", *log.ranks)]
     store.multi_set(keys, [""] * len(keys))
     with mock.patch.object(watchdog, "default_store", lambda: store):
-        return watchdog._Patrol(ledger, 0), ledger
+        return watchdog._Patrol(log, 0), log
 
 
 def _num_requests(num_ticks, each_tick):
     """Of one rank among 4,096. Another rank always posts later, and so does the judging."""
     store = dist.HashStore()
-    patrol, ledger = _patrol(store, 4096)
+    patrol, log = _patrol(store, 4096)
     counted = patrol._store = mock.Mock(wraps=patrol._store)
     ticks = iter(range(num_ticks))
 
     def tick(seconds):
         store.add("p/tickets", 1)
-        each_tick(ledger)
+        each_tick(log)
         return next(ticks, None) is None
 
     patrol.stopped = SimpleNamespace(wait=tick, is_set=lambda: not ticks.__length_hint__())
@@ -110,10 +110,10 @@ def _num_requests(num_ticks, each_tick):
 
 
 def _count_requests():
-    def wait(ledger):
-        ledger.awaited = lambda: {threading.main_thread().ident: 1}
+    def wait(log):
+        log.awaited = lambda: {threading.main_thread().ident: 1}
 
-    programs = (lambda ledger: ledger.record("step"), lambda ledger: None, wait)
+    programs = (lambda log: log.record("step"), lambda log: None, wait)
     return [_num_requests(600, program) for program in programs]
 
 
@@ -122,7 +122,7 @@ def _with_a_busy_or_lost_store():
     listener = socket.create_server(("127.0.0.1", 0))
     port = listener.getsockname()[1]
     server = dist.TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())
-    patrol, ledger = _patrol(client := server.clone())
+    patrol, log = _patrol(client := server.clone())
     server.set("p/proof", "seen")
     holder = threading.Thread(target=client.get, args=("late",))  # as a `new_group` that waits holds the connection
     holder.start()
@@ -133,7 +133,7 @@ def _with_a_busy_or_lost_store():
     holder.join()
     del server
     patrol.run()  # it ends by itself
-    ledger.check(None)
+    log.check(None)
 
 
 def test_the_store():

@@ -13,27 +13,27 @@ import torch
 import torch.distributed as dist
 
 from twinshard.api import start_ranks
-from twinshard.bench.wires import Link
+from twinshard.bench.wires import Wires
 from twinshard.plan.network import Cluster, Pattern
 
 Tensors = Sequence[torch.Tensor]
-_BACKEND = "fake_link"  # "fake" tells the engine that there is nobody to vote with
+_BACKEND = "fake_link"  # "fake" tells the engine that there is nobody to agree with
 
 
 @contextmanager
-def emulated_ranks(num_ranks: int, cluster: Cluster) -> Iterator[Link]:
+def emulated_ranks(num_ranks: int, cluster: Cluster) -> Iterator[Wires]:
     """Make this process the first of `num_ranks`."""
     device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
-    link = Link(cluster, device)
+    wires = Wires(cluster, device)
 
     def create(options: Any, backend_options: object) -> StubGroup:
-        return StubGroup(options.global_ranks_in_group or range(num_ranks), link)
+        return StubGroup(options.global_ranks_in_group or range(num_ranks), wires)
 
     dist.Backend.register_backend(_BACKEND, create, extended_api=True, devices=["cpu", "cuda"])
     dist.init_process_group(_BACKEND, store=dist.HashStore(), rank=0, world_size=num_ranks)
     try:
         start_ranks()
-        yield link
+        yield wires
     finally:
         dist.destroy_process_group()
 
@@ -46,9 +46,11 @@ class _Issued(dist.Work):
 
 
 class StubGroup(dist.ProcessGroup):
-    def __init__(self, ranks: Sequence[int], link: Link) -> None:
+    """One process group of the emulated job. It is valid inside `emulated_ranks`."""
+
+    def __init__(self, ranks: Sequence[int], wires: Wires) -> None:
         super().__init__(0, len(ranks))  # type: ignore[call-arg]
-        self._link, self._num_ranks, self._num_hosts = link, len(ranks), link.cluster.count_hosts(ranks)
+        self._wires, self._num_ranks, self._num_hosts = wires, len(ranks), wires.cluster.count_hosts(ranks)
         self._name = ""
 
     # torch looks these up by their C++ names. Without them it would ask a backend, and this group has none.
@@ -100,10 +102,10 @@ class StubGroup(dist.ProcessGroup):
 
     def _run(self, pattern: Pattern, wholes: Tensors, copy: Callable[[], object]) -> dist.Work:
         """NCCL does not merge the operations of a grouped call, so each pays the latency."""
-        cost = self._link.cluster.cost
+        cost = self._wires.cluster.cost
         costs = [cost(pattern, whole.nbytes, self._num_ranks, self._num_hosts) for whole in wholes]
         with torch.no_grad():
-            self._link.carry(costs, copy, between_hosts=self._num_hosts > 1)
+            self._wires.carry(costs, copy, between_hosts=self._num_hosts > 1)
         return _Issued()
 
     def _each(self, move: Callable[[torch.Tensor, torch.Tensor], None], wholes: Tensors, parts: Tensors) -> None:

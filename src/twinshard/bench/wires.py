@@ -66,8 +66,8 @@ class CudaWire:
             self._cycles_per_second += 0.05 * (cycles / start.elapsed_time(end) * 1000 - self._cycles_per_second)
 
 
-class Link:
-    """Two wires, each of which carries one operation at a time: the host's fabric, and the network."""
+class Wires:
+    """The host's fabric and the network, each of which carries one operation at a time. It logs what each cost."""
 
     def __init__(self, cluster: Cluster, device: torch.device) -> None:
         self.cluster, self._device = cluster, device
@@ -85,3 +85,6 @@ class Link:
             copy()
         else:
             self._wires[between_hosts].carry(sum(cost.seconds for cost in costs), copy)
+
+
+Link = Wires

@@ -1,4 +1,4 @@
-"""Votes: the hosts check that their ledgers match, and combine flags, without waiting for a device."""
+"""Agreements: the hosts check that their collective logs match, and combine flags, without waiting for a device."""
 
 import weakref
 from collections.abc import Callable, Sequence
@@ -10,37 +10,41 @@ from twinshard.comm.health.watchdog import Watchdog
 from twinshard.comm.log import CollectiveLog
 from twinshard.comm.streams import ThreadStream
 
-_ledgers: dict[dist.ProcessGroup, CollectiveLog] = {}
+_logs: dict[dist.ProcessGroup, CollectiveLog] = {}
 _watchdogs: weakref.WeakValueDictionary[CollectiveLog, Watchdog] = weakref.WeakValueDictionary()
 
 
 class Agreements:
-    """One model's access to the ledger of its process group."""
+    """One model's access to the collective log of its process group. All ranks of the group make one together.
+
+    It keeps the log's watchdog alive. A log that has failed stays failed, so the next model starts a new one.
+    """
 
     def __init__(self, group: dist.ProcessGroup) -> None:
-        ledger = _ledgers.get(group)
-        if ledger is None or ledger.failure is not None:
-            ledger = _ledgers[group] = CollectiveLog(group, ledger.generation + 1 if ledger else 0)
-        self.ledger = ledger
+        log = _logs.get(group)
+        if log is None or log.failure is not None:
+            log = _logs[group] = CollectiveLog(group, log.generation + 1 if log else 0)
+        self.log = log
         self._channel = channel_of(group)
         if self._channel is not None:
-            self._stream = ThreadStream(ledger.check)
-            self._watchdog = _watchdogs.get(ledger) or _watchdogs.setdefault(ledger, Watchdog(ledger, group))
+            self._stream = ThreadStream(log.check)
+            self._watchdog = _watchdogs.get(log) or _watchdogs.setdefault(log, Watchdog(log, group))
 
     def agree(self, label: str, flags: Sequence[bool] = ()) -> Callable[[], Sequence[bool]]:
-        """Start a vote among the hosts. The returned function waits, and says which flags any rank has set."""
-        tag = self.ledger.record(f"{label} [{len(flags)}]")
+        """Start an agreement. The returned function waits, and says which flags any rank has set."""
+        tag = self.log.record(f"{label} [{len(flags)}]")
         if self._channel is None:
-            self.ledger.recent.clear()
+            self.log.recent.clear()
             return lambda: flags
-        entry = self.ledger.num_entries
-        ballot = bytearray([0, *flags])
-        event = self._stream.submit(self._channel.spread(ballot, tag), {id(ballot)})
-        self.ledger.track(event)
+        entry = self.log.num_entries
+        # A tensor cannot view an empty buffer, so there is always one byte more than there are flags.
+        combined = bytearray([0, *flags])
+        event = self._stream.submit(self._channel.spread(combined, tag), {id(combined)})
+        self.log.track(event)
 
         def result() -> Sequence[bool]:
             self._stream.wait(event)
-            del self.ledger.recent[: -(self.ledger.num_entries - entry + 1)]
-            return [bool(flag) for flag in ballot[1:]]
+            del self.log.recent[: -(self.log.num_entries - entry + 1)]
+            return [bool(flag) for flag in combined[1:]]
 
         return result

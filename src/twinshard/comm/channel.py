@@ -1,7 +1,7 @@
 """The channel: how hosts talk to each other without waiting for a GPU, over about 2 log2(ranks) sockets each.
 
 A rank is connected to those that are a power of two away from it, in both directions around the ring of ranks.
-Votes use all of these connections. Everything else travels along a binomial tree that is made of some of them:
+Agreements use all of these connections. Everything else travels along a binomial tree that is made of some of them:
 rank 0 is its root, and a rank's parent is that rank without its lowest bit.
 """
 
@@ -22,7 +22,7 @@ from twinshard.comm.rendezvous import Meeting
 from twinshard.comm.streams import Job, finish
 
 _Value = TypeVar("_Value")
-_NUM_TAGS = 2**30 - 1  # of exchanges. Nobody sends with the next one, and the ledger's tags lie above that.
+_NUM_TAGS = 2**30 - 1  # Nobody sends with the next tag, and the collective log's tags lie above that.
 _INSTANT = timedelta(milliseconds=1)  # Gloo takes 0 to mean its default
 
 
@@ -41,24 +41,24 @@ class Channel:
         self._numbers, self._is_connected = count(), False
         interface = os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0]
         self._gloo = lazy_gloo(meeting.store, rank, size, timeout(), interface=interface, address=meeting.address)
-        # Gloo connects two ranks at their first message, and blocks until both have got there. Have that over with.
+        # Gloo connects two ranks at their first message, and blocks until both have got there. Do that now.
         finish(self.spread(bytearray(1), self._new_tag()))
         self._is_connected = True
 
     def spread(self, flags: bytearray, tag: int) -> Job:
         """Or all ranks' flags together, in log2(ranks) rounds. Only ranks that give the same tag hear each other."""
-        ballot, deadline = torch.frombuffer(flags, dtype=torch.uint8), _deadline(self._timeout())
-        received = torch.empty_like(ballot)
+        combined, deadline = torch.frombuffer(flags, dtype=torch.uint8), _deadline(self._timeout())
+        received = torch.empty_like(combined)
         with self._failing_together():
             for distance in self._distances:
                 works = [
                     self._gloo.recv([received], (self.rank - distance) % self.size, tag),
-                    self._gloo.send([ballot], (self.rank + distance) % self.size, tag),
+                    self._gloo.send([combined], (self.rank + distance) % self.size, tag),
                 ]
                 yield
                 for work in works:
                     _wait(work, deadline)
-                ballot |= received
+                combined |= received
 
     def reduce(self, value: _Value, combine: Callable[[_Value, _Value], _Value]) -> _Value:
         """Combine the ranks' values in the order of the ranks. Only rank 0's result covers them all."""

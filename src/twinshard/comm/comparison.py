@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from math import gcd
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 
@@ -28,7 +28,14 @@ def unequal(pairs: Pairs) -> torch.Tensor:
     return torch.stack([torch.ne(*_as_words(*pair)).any() for pair in pairs])
 
 
+def widest_word(*sizes_bytes: Any) -> torch.dtype:
+    """The widest integer dtype that divides all the given sizes and offsets."""
+    return _WORDS[gcd(max(_WORDS), *sizes_bytes)]
+
+
 class _FinishedComparison:
+    """On a CPU there is no device to wait for."""
+
     def __init__(self, pairs: Pairs) -> None:
         self._differences = [not torch.equal(*_as_words(*pair)) for pair in pairs]
 
@@ -60,5 +67,5 @@ def _as_words(first: torch.Tensor, second: torch.Tensor) -> tuple[torch.Tensor, 
     if not first.numel():
         return first, second
     size = first.itemsize
-    word = _WORDS[gcd(8, first.nbytes, first.storage_offset() * size, second.storage_offset() * size)]
+    word = widest_word(first.nbytes, first.storage_offset() * size, second.storage_offset() * size)
     return first.view(word), second.view(word)

@@ -31,7 +31,7 @@ def start_ranks(timeout: timedelta | None = None) -> torch.device:
     started = dist.is_initialized()
     if not started:
         launchers.export_task()
-    if torch.cuda.is_available() and (not started or dist.get_backend() != "gloo"):
+    if torch.cuda.is_available() and (not started or _backends(None).get("cuda", "gloo") != "gloo"):
         # A script that has chosen a device keeps it. A task that Slurm has bound to one GPU sees only that one.
         if torch.cuda.current_device() == 0:
             torch.cuda.set_device(launchers.local_rank() % torch.cuda.device_count())
@@ -80,6 +80,11 @@ def timeout_of(group: dist.ProcessGroup) -> timedelta:
     return backend_timeout(group) or dist.default_pg_timeout
 
 
+def _backends(group: dist.ProcessGroup | None) -> dict[str, str]:
+    """The backend for each type of device, however the user spelled it: "gloo", "cpu:gloo" or "cpu:gloo,cuda:nccl"."""
+    return dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
+
+
 # The world group is part of each key below, because a program may destroy it and start another.
 
 
@@ -103,8 +108,7 @@ def subgroup(group: dist.ProcessGroup, members: Sequence[int]) -> dist.ProcessGr
     if len(members) == group.size():
         return group
     ranks = dist.get_process_group_ranks(group)
-    backends = [pair.split(":")[-1] for pair in dist.get_backend_config(group).split(",")]
-    backend = next((each for each in backends if each != "gloo"), "gloo")
+    backend = next((each for each in _backends(group).values() if each != "gloo"), "gloo")
     return _subgroup(dist.group.WORLD, tuple(ranks[member] for member in members), backend, timeout_of(group))
 
 

@@ -1,11 +1,11 @@
-"""Links: the three exchanges that every route is made of, among a fixed set of ranks.
+"""Links: the collectives that every route is made of, among a fixed set of ranks.
 
-A segment is a contiguous matrix with one row for each member of the link.
+A segment is a contiguous matrix with one row for each member of the link. All members make the same calls in the same
+order. `tag` names the transfer to links that match messages by tag.
 """
 
 import weakref
 from collections.abc import Sequence
-from typing import Literal
 
 import torch
 import torch.distributed as dist
@@ -14,9 +14,9 @@ from twinshard._torch import all_gather_grouped, reduce_scatter_grouped
 from twinshard.comm.groups import subgroup
 from twinshard.comm.streams import Job, finish
 from twinshard.plan.layout import CHUNK_ALIGNMENT_BYTES, round_up
+from twinshard.plan.steps import Collective
 
 Segments = Sequence[torch.Tensor]
-Collective = Literal["all-gather", "reduce-scatter", "all-to-all", "all-reduce"]
 
 # NCCL chooses its algorithm by the size of a message, and connects each when it first uses it.
 _WARM_UP_BYTES = {"cuda": (0, 2**25), "cpu": (0, 2**12)}
@@ -24,7 +24,10 @@ _warm: weakref.WeakKeyDictionary[dist.ProcessGroup, set[Collective]] = weakref.W
 
 
 class Link:
-    """The backend's own collectives, on the current stream. This is the link for NCCL."""
+    """The backend's own collectives, on the current stream. This is the link for NCCL.
+
+    It owns no memory, and is valid for as long as the process group is.
+    """
 
     def __init__(self, group: dist.ProcessGroup, members: Sequence[int]) -> None:
         self.size, self.place = len(members), members.index(group.rank())
@@ -45,9 +48,9 @@ class Link:
             if collective == "all-gather":
                 finish(self.all_gather([segment.view(torch.uint8)], 0))
             elif collective == "all-reduce":
-                self.all_reduce(segment)
+                finish(self.all_reduce(segment))
             else:
-                inbox = segment.new_empty(self.inbox_numel([row_numel], collective == "all-to-all"))
+                inbox = segment.new_empty(segment.numel() * (collective == "all-to-all"))
                 finish(self.reduce_scatter([segment], [segment.new_empty(row_numel, dtype=torch.float32)], inbox, 0))
         done.add(collective)
 
@@ -62,12 +65,8 @@ class Link:
             wholes = [segment.view(-1) for segment in segments]
             all_gather_grouped(self._group, wholes, [segment[self.place] for segment in segments])
 
-    def inbox_numel(self, row_numels: Sequence[int], widens: bool) -> int:
-        """The scratch that `reduce_scatter` needs. It `widens` if its sums have a wider dtype than its segments."""
-        return self.size * max(row_numels) * widens
-
     def reduce_scatter(self, segments: Segments, sums: Segments, inbox: torch.Tensor, tag: int) -> Job:
-        """Sum this member's row of every member's segments, in the dtype of `sums`."""
+        """Sum this member's row of every member's segments, in the dtype of `sums`. The route sizes `inbox`."""
         yield
         if segments[0].dtype == sums[0].dtype:
             reduce_scatter_grouped(self._group, sums, [segment.view(-1) for segment in segments])
@@ -79,7 +78,8 @@ class Link:
             dist.all_to_all_single(rows, segment, None, None, self._group)
             torch.sum(rows, 0, dtype=total.dtype, out=total)
 
-    def all_reduce(self, tensor: torch.Tensor) -> None:
+    def all_reduce(self, tensor: torch.Tensor) -> Job:
+        yield
         dist.all_reduce(tensor, group=self._group)
 
 
@@ -94,15 +94,12 @@ class PairedLink(Link):
         """Its connections take no memory worth counting."""
 
     def all_gather(self, segments: Segments, tag: int) -> Job:
-        # Gloo sends only once the receiver has said that it is ready, and that word queues behind bulk data.
+        # Receives come first: Gloo sends only once the receiver has announced itself, and that queues behind bulk data.
         works = [self._receive(row[other], other, tag) for row in segments for other in self._others]
         works += [self._send(row[self.place], other, tag) for row in segments for other in self._others]
         yield
         for work in works:
             work.wait()
-
-    def inbox_numel(self, row_numels: Sequence[int], widens: bool) -> int:
-        return max(self.size - 2 + widens, 0) * sum(row_numels)
 
     def reduce_scatter(self, segments: Segments, sums: Segments, inbox: torch.Tensor, tag: int) -> Job:
         arrivals, used = [], 0

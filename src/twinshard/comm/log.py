@@ -1,9 +1,8 @@
-"""The ledger: a running fingerprint of the transfers that a rank has issued, and votes that compare it.
+"""The collective log: a running fingerprint of the collectives that a rank has issued.
 
-Over Gloo the fingerprint tags every message, so ranks that disagree exchange nothing. Over NCCL they
-would exchange different layers of equal size, so no result is handed to the user before a vote, and
-a vote ends only if all fingerprints match. Either way disagreement turns into a stall, which the
-watchdog explains.
+Over Gloo the fingerprint tags every message, so ranks that disagree exchange nothing. Over NCCL they would exchange
+different layers of equal size. So no result is handed to the user before an agreement between the hosts, which ends
+only if all fingerprints match. Either way disagreement turns into a stall, which the watchdog explains.
 """
 
 import os
@@ -21,14 +20,14 @@ _TAG_BASE = 2**30  # above the tags that people choose
 
 
 class CollectiveLog:
-    """One for each process group, shared by all the models that are sharded over it."""
+    """One for each process group, shared by all models that are sharded over it. It is valid until it fails."""
 
     def __init__(self, group: dist.ProcessGroup, generation: int) -> None:
         self.ranks = tuple(dist.get_process_group_ranks(group))
         self.generation = generation
         self.model_numbers = count(1)
         self.num_entries = 0
-        self.recent: list[str] = []  # back to the last vote that ended
+        self.recent: list[str] = []  # back to the last agreement that ended
         self.failure: str | None = None
         self.store_prefix = ""  # where the ranks' watchdogs meet
         self.explain: Callable[[], tuple[str, str]] = lambda: ("", "")  # a watchdog's proof and account
@@ -37,16 +36,17 @@ class CollectiveLog:
         self._fingerprint = generation
 
     def record(self, label: str) -> int:
-        """Enter a transfer, and return the tag for its messages."""
+        """Enter a collective, and return the tag for its messages."""
         self.check(None)
-        self.num_entries += 1  # first, so that the watchdog never sees a new label under an old number
+        # The count goes first, so that the watchdog's thread never sees a new label under an old number.
+        self.num_entries += 1
         self.recent.append(label)
         self._fingerprint = zlib.crc32(label.encode(), self._fingerprint)
         return _TAG_BASE + self._fingerprint % _TAG_BASE
 
     def check(self, error: BaseException | None) -> None:
         """Raise if the ranks are known to be out of step, or for the `error` of a transfer."""
-        if len(self.ranks) > 1 and os.getpid() != self._process:  # its messages would enter the parent's sockets
+        if len(self.ranks) > 1 and os.getpid() != self._process:  # Its messages would enter the parent's sockets.
             raise RankMismatchError("A forked child is not a rank, and cannot run a sharded model. Use its parent.")
         if error is not None and self.failure is None:
             proof, account = self.explain()
@@ -61,7 +61,7 @@ class CollectiveLog:
 
     def track(self, event: Event) -> None:
         """Note the event of the latest entry, whose job cannot end until every rank has made that entry."""
-        if isinstance(event, ThreadEvent):  # a wait for a CUDA event does not block the host
+        if isinstance(event, ThreadEvent):  # A wait for a CUDA event does not block the host.
             while self._events and self._events[0][1].ended:
                 self._events.popleft()
             self._events.append((self.num_entries, event))

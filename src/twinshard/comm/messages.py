@@ -8,11 +8,14 @@ from typing import NamedTuple
 import torch
 
 from twinshard._torch import foreach_copy_
-from twinshard.plan.layout import CHUNK_ALIGNMENT_BYTES, Layout, lay_out, round_up
+from twinshard.comm.comparison import widest_word
+from twinshard.plan.layout import CHUNK_ALIGNMENT_BYTES, Layout, Slot, lay_out, round_up
+from twinshard.plan.steps import Place, Transfer
 
 FP8_BLOCK_NUMEL = 128
 _FP8 = torch.float8_e4m3fn
-_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+Places = dict[Place, Sequence[torch.Tensor]]
 
 
 class Grid(NamedTuple):
@@ -25,49 +28,51 @@ class Grid(NamedTuple):
 
 
 class Message:
-    """Large parameters travel from and to their own slots. The others go through `stage`, packed by rank."""
+    """Large parameters travel from and to their own slots. The others go through `stage`, packed by rank.
+
+    It owns views only. They are valid until the transport replaces its scratch memory, of which `stage` is a part.
+    """
 
     def __init__(
         self, layout: Layout, dtypes: Sequence[torch.dtype], memory: torch.Tensor, stage: torch.Tensor, grid: Grid
     ):
         num_hosts, ranks_per_host, host, local_rank = self.grid = grid
         self.layout, self.memory = layout, memory
+        self.transfers: dict[object, Transfer] = {}  # The transport keeps the route's steps for this layout here.
         # Ranks of equal local rank are adjacent, so that each level of a route exchanges one contiguous segment.
-        self.stage = stage[: num_hosts * ranks_per_host * layout.pack_bytes].view(
-            ranks_per_host, num_hosts, layout.pack_bytes
-        )
-        self.direct: list[torch.Tensor] = []  # bytes, a row for each rank
+        self.stage = stage.view(ranks_per_host, num_hosts, layout.pack_bytes)
+        direct: list[torch.Tensor] = []  # bytes, a row for each rank
         self.own: list[torch.Tensor] = []  # where this rank's chunk of each parameter starts its journey
         self._packed: list[torch.Tensor] = []  # bytes, with the ranks in the order of the stage
         for slot, dtype in zip(layout.slots, dtypes, strict=True):
-            size = slot.chunk_bytes
-            chunks = memory[slot.offset_bytes :][: num_hosts * ranks_per_host * size].view(
-                num_hosts, ranks_per_host, size
-            )
-            if not size:
+            chunks = _chunks(memory, slot, grid)
+            if not slot.chunk_bytes:
                 self.own.append(memory.new_empty(0, dtype=dtype))
                 continue
             if slot.packed:
                 self._packed.append(chunks.transpose(0, 1))
-                chunks = self.stage[:, :, slot.shard_offset_bytes :][:, :, :size].transpose(0, 1)
+                chunks = _staged(self.stage, slot)
             else:
-                self.direct.append(chunks.flatten(0, 1))
+                direct.append(chunks.flatten(0, 1))
             self.own.append(chunks[host, local_rank].view(dtype))
-        self.between_hosts = [*self.direct, self.stage[local_rank]] if layout.pack_bytes else self.direct
-        # Where each of those segments starts among one rank's chunks, in elements.
-        self.starts = [
-            slot.shard_offset_bytes // dtypes[0].itemsize
-            for slot in layout.slots
-            if slot.chunk_bytes and not slot.packed
-        ] + [0] * bool(layout.pack_bytes)
+        self._segments = [*direct, self.stage[local_rank]] if layout.pack_bytes else direct
+        # Where each of those segments lies among one rank's chunks, in elements.
+        starts = [slot.shard_offset_bytes for slot in layout.slots if slot.chunk_bytes and not slot.packed]
+        rows, itemsize = zip([*starts, 0], layout.rows(), strict=False), dtypes[0].itemsize
+        self.spans = [slice(start // itemsize, (start + size) // itemsize) for start, size in rows]
         self._shaped: list[torch.Tensor] | None = None
-        self._typed: list[torch.Tensor] | None = None
 
-    def typed_segments(self) -> list[torch.Tensor]:
-        """`between_hosts` as numbers, for gradients, which share one dtype."""
-        if self._typed is None:
-            self._typed = [segment.view(self.own[0].dtype) for segment in self.between_hosts]
-        return self._typed
+    @cached_property
+    def places(self) -> Places:
+        """What the steps of an all-gather name, as bytes, since weights may differ in dtype."""
+        own_stage = self.stage[self.grid.local_rank].view(-1)
+        return {"segments": self._segments, "stage": [self.stage.flatten(1)], "own stage": [own_stage]}
+
+    @cached_property
+    def typed_places(self) -> Places:
+        """What the steps of a reduce-scatter name, as numbers. Gradients share one dtype."""
+        dtype = self.own[0].dtype
+        return {"segments": [each.view(dtype) for each in self._segments], "stage": [self.stage.view(-1).view(dtype)]}
 
     def fill(self, shards: Sequence[torch.Tensor]) -> None:
         """Cast this rank's shards into place."""
@@ -97,7 +102,7 @@ class Message:
         A strided kernel moves one element at a time, so they are viewed as the widest words that fit.
         Only jobs read this, so the gaps are allocated on the stream that uses them.
         """
-        word = _WORDS[math.gcd(max(_WORDS), *(slot.shape[2] for slot in self._packed))]
+        word = widest_word(*(slot.shape[2] for slot in self._packed))
         columns = []
         for slot in self._packed:
             columns.append(slot.view(word))
@@ -106,8 +111,18 @@ class Message:
         return self.stage.view(word), columns, [column.shape[2] for column in columns]
 
 
+def _chunks(memory: torch.Tensor, slot: Slot, grid: Grid) -> torch.Tensor:
+    """A parameter's bytes in its slot, by host and local rank."""
+    return memory[slot.offset_bytes :][: math.prod(grid[:2]) * slot.chunk_bytes].view(*grid[:2], slot.chunk_bytes)
+
+
+def _staged(stage: torch.Tensor, slot: Slot) -> torch.Tensor:
+    """The same in the stage."""
+    return stage[:, :, slot.shard_offset_bytes :][:, :, : slot.chunk_bytes].transpose(0, 1)
+
+
 def fp8_wire(layout: Layout, dtypes: Sequence[torch.dtype], lossy: Sequence[bool], num_ranks: int) -> Layout:
-    """The layout of a unit on the wire: each lossy chunk is one byte per element, then an fp32 scale per block."""
+    """The layout on the wire: each lossy chunk is one byte per element, then an fp32 scale per block."""
     sizes = [
         _encoded_bytes(slot.chunk_bytes // dtype.itemsize) if is_lossy else slot.chunk_bytes
         for slot, dtype, is_lossy in zip(layout.slots, dtypes, lossy, strict=True)
@@ -116,7 +131,7 @@ def fp8_wire(layout: Layout, dtypes: Sequence[torch.dtype], lossy: Sequence[bool
 
 
 class Fp8Message(Message):
-    """Every rank, the sender too, computes with the decoded weights, so all ranks see the same model."""
+    """An all-gather in fp8. Every rank, the sender too, computes with the decoded weights, so all see one model."""
 
     def __init__(
         self,
@@ -129,42 +144,30 @@ class Fp8Message(Message):
     ):
         num_hosts, ranks_per_host, _, local_rank = self.grid = grid
         self.layout = wire = fp8_wire(layout, dtypes, lossy, num_hosts * ranks_per_host)
-        self.stage = stage[: num_hosts * ranks_per_host * wire.pack_bytes].view(
-            ranks_per_host, num_hosts, wire.pack_bytes
-        )
-        self.memory = memory
-        self.direct, self.between_hosts = [], [self.stage[local_rank]]
+        self.stage = stage.view(ranks_per_host, num_hosts, wire.pack_bytes)
+        self.memory, self.transfers, self._segments = memory, {}, [self.stage[local_rank]]
         self._parts = [
-            (
-                memory[slot.offset_bytes :][: num_hosts * ranks_per_host * slot.chunk_bytes]
-                .view(dtype)
-                .view(*grid[:2], -1),
-                self.stage[:, :, sent.shard_offset_bytes :][:, :, : sent.chunk_bytes].transpose(0, 1),
-                is_lossy,
-            )
+            (_chunks(memory, slot, grid).view(-1).view(dtype).view(*grid[:2], -1), _staged(self.stage, sent), is_lossy)
             for slot, sent, dtype, is_lossy in zip(layout.slots, wire.slots, dtypes, lossy, strict=True)
         ]
 
     def fill(self, shards: Sequence[torch.Tensor]) -> None:
         for (slot, staged, lossy), shard in zip(self._parts, shards, strict=True):
             own = staged[self.grid.host, self.grid.local_rank]
-            if not lossy:
+            if lossy:
+                _encode(shard, own)
+            else:
                 own.view(slot.dtype)[: shard.numel()].copy_(shard.view(-1))
-                continue
-            _encode(shard, own)
 
     def unpack(self) -> None:
         for slot, staged, lossy in self._parts:
-            if lossy:
-                slot.copy_(_decode(staged)[..., : slot.shape[-1]])
-            else:
-                slot.copy_(staged.view(slot.dtype))
+            slot.copy_(_decode(staged)[..., : slot.shape[-1]] if lossy else staged.view(slot.dtype))
 
 
 def packed_chunks(
     pack: torch.Tensor, layout: Layout, dtypes: Sequence[torch.dtype], lossy: Sequence[bool]
 ) -> Iterator[torch.Tensor]:
-    """The values of each parameter in one rank's pack, as a gather would unpack them."""
+    """The values of each parameter in one rank's pack, as an all-gather would unpack them."""
     wire = fp8_wire(layout, dtypes, lossy, 1) if any(lossy) else layout
     for slot, dtype, is_lossy in zip(wire.slots, dtypes, lossy, strict=True):
         chunk = pack[slot.shard_offset_bytes :][: slot.chunk_bytes]
@@ -172,7 +175,7 @@ def packed_chunks(
 
 
 def rounded_to_fp8(shard: torch.Tensor) -> torch.Tensor:
-    """The flat values that an fp8 gather makes of a shard."""
+    """The flat values that an fp8 all-gather makes of a shard."""
     encoded = torch.empty(_encoded_bytes(shard.numel()), dtype=torch.uint8, device=shard.device)
     _encode(shard, encoded)
     return _decode(encoded)[: shard.numel()]

@@ -2,7 +2,7 @@
 
 Through Gloo's sockets the kernel copies every byte twice, on cores that compute needs, and Gloo's thread spins
 while a preempted sender holds its lock. Here an exchange is two short notes through a pipe, "my rows are at these
-places" and "I have read yours". Both carry the ledger's tag, so ranks that disagree read nothing.
+places" and "I have read yours". Both carry the collective log's tag, so ranks that disagree read nothing.
 """
 
 import marshal
@@ -127,6 +127,8 @@ class _Peer:
 
 
 class SharedLink(PairedLink):
+    """Owns a pipe to each other rank. Every segment must lie in memory from its `allocate`."""
+
     def _connect(self, group: dist.ProcessGroup, members: Sequence[int]) -> None:
         super()._connect(group, members)
         pipes = {other: os.pipe() for other in self._others}
@@ -150,9 +152,6 @@ class SharedLink(PairedLink):
                 foreach_copy_([segment[other] for segment in segments], rows)
 
         return self._exchange(segments, read, tag)
-
-    def inbox_numel(self, row_numels: Sequence[int], widens: bool) -> int:
-        return 0
 
     def reduce_scatter(self, segments: Segments, sums: Segments, inbox: torch.Tensor, tag: int) -> Job:
         def read(places: dict[int, Any]) -> None:

@@ -8,6 +8,8 @@ from twinshard.comm.streams import Job, Moment, Stream
 
 
 class Stopwatch:
+    """Owns the time marks of the steps that are being measured. Read the totals only between steps."""
+
     def __init__(self, stream: Stream) -> None:
         self._stream = stream
         self.label: Hashable = None  # of what compute is doing now

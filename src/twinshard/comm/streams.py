@@ -51,6 +51,8 @@ class Stream(Protocol):
 
 
 class ThreadEvent:
+    """The end of one job on a `ThreadStream`. `running` is locked until then."""
+
     def __init__(self, memory: Memory) -> None:
         self.memory = memory
         self.running = threading.Lock()
@@ -121,17 +123,17 @@ class ThreadStream:
         return end - start
 
 
-@torch.inference_mode()  # jobs may then write to memory that was allocated in any mode
+@torch.inference_mode()  # Jobs may then write to memory that was allocated in any mode.
 def _serve(jobs: "queue.SimpleQueue[tuple[Job, ThreadEvent] | None]") -> None:
     error = None
     while (entry := jobs.get()) is not None:
         job, event = entry
         try:
-            if error is None:  # a wait for a later job stands for all earlier ones, so they all fail
+            if error is None:  # A wait for a later job stands for all earlier ones, so after an error all fail.
                 finish(job)
         except BaseException as failure:
             error = failure.with_traceback(None)
-        del job, entry  # they hold buffers
+        del job, entry  # They would keep buffers alive until the next job comes.
         event.error, event.ended = error, True
         event.running.release()
 
@@ -150,7 +152,7 @@ def stop_thread(thread: threading.Thread, signal: Callable[[], object]) -> None:
 
 
 class CudaStream:
-    """Every wait is an event on the device. The host never blocks."""
+    """Owns one CUDA stream. Every wait is an event on the device, so the host blocks only in `drain` and `seconds`."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device

@@ -1,10 +1,13 @@
 """The buffer policy: which static buffer a gradient is written to before it is reduce-scattered."""
 
+from collections.abc import Mapping
 from typing import Literal
 
+from twinshard.plan.layout import MAX_BUCKETS
+from twinshard.plan.operations import Lane, Resource
 from twinshard.plan.partition import GroupKind
 
-# The blocks take this many gather buffers in turn, and as many reduce buffers where they take those in turn.
+# The blocks take this many gather buffers in turn. Blocks with a single bucket do the same with the reduce buffers.
 NUM_BUFFERS = 2
 
 # "next": the reduce buffer whose turn it is. "bucket": the one for this bucket's position within any block.
@@ -13,7 +16,7 @@ ReduceTarget = Literal["next", "bucket", "outer", "sum"]
 
 
 def reduce_target(kind: GroupKind, num_buckets: int, *, frugal: bool, accumulates: bool = False) -> ReduceTarget:
-    """A gradient `accumulates` if it is summed on this rank over micro-batches. The norms' is, over each pass."""
+    """A gradient `accumulates` if this rank sums it over micro-batches. The norms' are always summed locally first."""
     if accumulates or kind == "norms":
         return "sum"
     if kind != "block":
@@ -24,3 +27,10 @@ def reduce_target(kind: GroupKind, num_buckets: int, *, frugal: bool, accumulate
 def is_temporary(target: str, *, frugal: bool) -> bool:
     """Whether the buffer is freed after each reduce-scatter, rather than kept for the next step."""
     return frugal and target == "outer"
+
+
+def split_scratch(sizes: Mapping[tuple[str, Lane], int]) -> tuple[int, int]:
+    """Return the scratch bytes that every plan needs, and those that each reduce buffer beyond two brings with it."""
+    buffers = [Resource("reduce", number) for number in range(MAX_BUCKETS)]
+    lanes = [sum(size for (_, lane), size in sizes.items() if lane == buffer) for buffer in buffers]
+    return sum(sizes.values()) - sum(lanes[NUM_BUFFERS:]), max(lanes)

@@ -8,11 +8,9 @@ from twinshard.plan.sizes import NVLINK_CHANNELS
 
 # Fitted to published A100 runs by benchmarks/validate_published.py, and assumed for the other GPUs.
 MATMUL_EFFICIENCY = 0.71
-HOST_GBPS = 732.0
-HOST_US = 143.0
+HOST_GBPS, HOST_US = Cluster.host_gbps, Cluster.host_us
 # Assumed.
 _BANDWIDTH_EFFICIENCY = 0.8  # of memory, and of the links within a host
-_FABRIC_US = 1.0
 _PCIE_CHANNELS = 4
 
 
@@ -26,6 +24,8 @@ class Effort(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Hardware:
+    """One kind of device, and the cluster that it stands in."""
+
     name: str
     memory_bytes: int
     peak_flops: float  # MFU is a share of this
@@ -47,7 +47,6 @@ class Hardware:
 
 def _gpu(name: str, *, memory_gib: float, tflops: float, memory_gb_s: float, fabric_gb_s: float) -> Hardware:
     """From a data sheet: dense bf16, and one direction of NVLink or PCIe."""
-    fabric_gbps = 8 * fabric_gb_s * _BANDWIDTH_EFFICIENCY
     return Hardware(
         name=name,
         memory_bytes=int(memory_gib * 2**30),
@@ -55,9 +54,7 @@ def _gpu(name: str, *, memory_gib: float, tflops: float, memory_gb_s: float, fab
         matmul_flops=tflops * 1e12 * MATMUL_EFFICIENCY,
         memory_bytes_per_second=memory_gb_s * 1e9 * _BANDWIDTH_EFFICIENCY,
         num_channels=NVLINK_CHANNELS if fabric_gb_s > 64 else _PCIE_CHANNELS,
-        cluster=Cluster(
-            ranks_per_host=8, host_gbps=HOST_GBPS, fabric_gbps=fabric_gbps, host_us=HOST_US, fabric_us=_FABRIC_US
-        ),
+        cluster=Cluster(fabric_gbps=8 * fabric_gb_s * _BANDWIDTH_EFFICIENCY),
     )
 
 

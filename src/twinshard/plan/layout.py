@@ -1,4 +1,4 @@
-"""Where each parameter of a group lies in a buffer, and in the messages that fill or drain it."""
+"""Where each member of a parameter group lies in a buffer, and in the messages that fill or drain it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -26,10 +26,17 @@ class Slot:
 
 @dataclass(frozen=True)
 class Layout:
+    """The slots of some parameters in one buffer. It holds sizes only, and is the same on all ranks."""
+
     slots: tuple[Slot, ...]
     size_bytes: int
     shard_bytes: int  # one rank's chunks, the packed ones first
     pack_bytes: int  # one rank's packed chunks
+
+    def rows(self) -> tuple[int, ...]:
+        """One rank's bytes in each message: one for every large parameter, and then one for the packed ones."""
+        sizes = (*(slot.chunk_bytes for slot in self.slots if not slot.packed), self.pack_bytes)
+        return tuple(filter(None, sizes))
 
 
 def lay_out(chunks_bytes: Sequence[int], num_ranks: int, *, pack_below_bytes: float) -> Layout:
@@ -53,10 +60,10 @@ def lay_out(chunks_bytes: Sequence[int], num_ranks: int, *, pack_below_bytes: fl
 
 
 def split_into_buckets(chunks_bytes: Sequence[int], *, pack_below_bytes: float) -> list[range]:
-    """Divide a block's gradients into consecutive buckets, each of which is reduced as soon as it is complete.
+    """Divide a block's gradients into consecutive buckets. Each is reduce-scattered as soon as it is complete.
 
-    The link then starts early in a block's backward, and one reduce buffer for each bucket is enough. A bucket has
-    a parameter that travels alone in any case, so splitting adds little latency.
+    The link then starts early in a block's backward, and the reduce buffers together need to hold only one block.
+    Every bucket has a parameter that would travel in its own message anyway, so splitting adds little latency.
     """
     least = max(sum(chunks_bytes) / (MAX_BUCKETS + 1), 1)
     ends: list[int] = []

@@ -19,17 +19,23 @@ class Cost(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Cluster:
-    ranks_per_host: int
-    host_gbps: float  # the network of one host, in each direction, shared by its ranks
-    fabric_gbps: float  # of one rank, within its host
-    host_us: float  # for one hop
-    fabric_us: float
+    """The links between GPUs. The defaults describe hosts of eight A100s, for planning and for emulation alike.
+
+    The network's two are fitted to published runs by benchmarks/validate_published.py, so a hop includes the wait for
+    the slowest rank. The fabric's are assumed.
+    """
+
+    ranks_per_host: int = 8
+    host_gbps: float = 732.0  # the network of one host, in each direction, shared by its ranks
+    fabric_gbps: float = 1920.0  # of one rank, within its host
+    host_us: float = 143.0  # for one hop
+    fabric_us: float = 1.0
 
     def count_hosts(self, ranks: Sequence[int]) -> int:
         return len({rank // self.ranks_per_host for rank in ranks})
 
     def cost(self, pattern: Pattern, size_bytes: int, num_ranks: int, num_hosts: int) -> Cost:
-        """One operation in a group. The size is that of the whole tensor: a gather's output, or a reduction's input.
+        """One operation in a group. The size is that of the whole tensor: an all-gather's output, for example.
 
         A ring enters and leaves each host once. An all-to-all sends all pieces straight to their owners, at once.
         A tree is an all-reduce, which passes over the data twice in few hops.

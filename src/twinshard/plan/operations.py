@@ -12,19 +12,26 @@ class Resource(NamedTuple):
     bucket: int = 0
 
     @property
-    def lane(self) -> str:
-        """Transfers in different lanes may overlap. The buffers that take turns have one each."""
-        return f" {self.kind} {self.number}" if self.kind in ("gather", "reduce") else ""
+    def lane(self) -> "Lane":
+        """Transfers in different lanes may overlap. Buffers that take turns have one each, and the rest share one."""
+        return Resource(self.kind, self.number) if self.kind in ("gather", "reduce") else None
 
     def __str__(self) -> str:
         return f"{self.kind}[{self.number}]" + (f".{self.bucket}" if self.bucket else "")
 
 
+Lane = Resource | None
 SHARDS = Resource("shards")
 GRADIENTS = Resource("gradients")
 
 Kind = Literal["gather", "regather", "reduce", "average", "compute", "fill", "verify", "finish"]
-TRANSFERS = ("gather", "regather", "reduce", "average")
+# The kinds that are collectives, and what messages call them.
+TRANSFERS = {
+    "gather": "all-gather",
+    "regather": "host-local all-gather",
+    "reduce": "reduce-scatter",
+    "average": "all-reduce",
+}
 
 
 class Operation(NamedTuple):
@@ -45,7 +52,8 @@ class Operation(NamedTuple):
 
     def __str__(self) -> str:
         group = "" if self.group is None else f" group {self.group}"
-        return f"{self.kind}{group}{f' in {self.buffer}' if self.buffer else ''}{' after a wait' * bool(self.waits)}"
+        buffer = f" in {self.buffer}" if self.buffer else ""
+        return f"{TRANSFERS.get(self.kind, self.kind)}{group}{buffer}{' after a wait' * bool(self.waits)}"
 
 
 class Hazards(NamedTuple):

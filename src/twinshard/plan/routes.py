@@ -1,28 +1,140 @@
-"""Routes: how a group's bytes travel. The choice follows from the topology alone, so all ranks make the same one."""
+"""Routes: the steps by which a parameter group's bytes travel.
 
+To add a route, give it a name, a case in `choose_route`, and its steps in `Route`. The byte counters, the scratch
+memory, the warm-up of the links and the simulator's prices all follow from the steps.
+"""
+
+from collections import Counter
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Literal
 
-RouteName = Literal["auto", "grouped", "flat", "two-level"]
+from twinshard.plan.layout import Layout
+from twinshard.plan.steps import Collective, LinkName, Place, Step, Transfer
 
-# Below these chunk sizes, the latency of a message of its own costs more than a copy through the pack.
+RouteName = Literal["auto", "grouped", "flat", "two-level"]
+HostCopy = Literal["none", "keep", "read"]  # What an all-gather does with a copy that is sharded within the host.
+
+# Below these chunk sizes, the latency of a message of its own costs more than a copy through the stage.
 _PACK_BELOW_BYTES = {"paired": 2**18, "collective": 2**20}
 _ALWAYS_PACK_BELOW_BYTES = 2**12
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Route:
-    name: RouteName
-    num_ranks: int
-    ranks_per_host: int  # 1 unless the route has two levels
-    pack_below_bytes: float
-    two_level_gathers: bool  # NCCL's own ring already crosses each host boundary once, and pipelines the levels
+    """How one model's ranks exchange data. It follows from the topology alone, so all ranks have the same one."""
+
+    name: RouteName = "flat"
+    num_ranks: int  # Of one replica.
+    num_replicas: int = 1
+    ranks_per_host: int = 1  # A route with one level treats every rank as a host.
+    on_one_host: bool = False
+    paired: bool = False  # CPU ranks use sends and receives in place of Gloo's collectives.
+    shares_memory: bool = False  # On one host, they may read each other's buffers instead.
+    pack_below_bytes: float = float("inf")
+    two_level_gathers: bool = False  # NCCL's own ring already crosses each host boundary once, and overlaps the levels.
 
     @property
     def num_hosts(self) -> int:
         return self.num_ranks // self.ranks_per_host
+
+    @property
+    def has_lanes(self) -> bool:
+        """Whether the transfers of different buffers overlap, so that each needs scratch memory of its own."""
+        return self.paired and self.ranks_per_host == 1
+
+    def members(self, link: LinkName, rank: int = 0) -> range:
+        """The ranks that a rank of the first replica meets on a link."""
+        size, width = self.num_ranks, self.ranks_per_host
+        return {
+            "all": range(size),
+            "within host": range(rank - rank % width, rank - rank % width + width),
+            "between hosts": range(rank % width, size, width),
+            "replicas": range(rank, self.num_replicas * size, size),
+        }[link]
+
+    def stage_bytes(self, layout: Layout) -> int:
+        return self.num_ranks * layout.pack_bytes
+
+    def gathers_by_host(self, copy: HostCopy) -> bool:
+        """Whether an all-gather takes two levels, which changes the order of the ranks in the stage."""
+        return self.ranks_per_host > 1 and (self.two_level_gathers or copy != "none")
+
+    def all_gather(self, layout: Layout, copy: HostCopy = "none") -> Transfer:
+        """From the shards, or from a host-local copy, to whole weights. `layout` has the sizes that travel.
+
+        What the cast moves depends on the dtype of the shards, so the simulator fills that in.
+        """
+        by_host, own_bytes = self.gathers_by_host(copy), self.num_hosts * layout.pack_bytes
+        if copy == "read":
+            steps = [Step("copy", source="host copy", target="own stage", moved_bytes=2 * own_bytes)]
+        else:
+            steps = [Step("cast"), Step("all-gather", "between hosts" if by_host else "all", row_bytes=layout.rows())]
+        if copy == "keep":
+            steps.append(Step("copy", source="own stage", target="host copy", moved_bytes=2 * own_bytes))
+        if by_host:
+            steps.append(Step("all-gather", "within host", target="stage", row_bytes=(own_bytes,)))
+        return self._transfer(*steps, self._staging("unpack", layout))
+
+    def reduce_scatter(
+        self, layout: Layout, itemsize: int, partial_itemsize: int, sum_itemsize: int, *, accumulates: bool = False
+    ) -> Transfer:
+        """From whole gradients to this rank's shard of their sum.
+
+        The item sizes are those of the gradients, of a host's partial sums as they travel, and of every sum.
+        """
+        steps, numel = [self._staging("pack", layout)], layout.shard_bytes // itemsize
+        if self.ranks_per_host == 1:
+            steps.append(self._sum("all", "segments", "total", layout.rows(), itemsize, sum_itemsize))
+        else:
+            rows, crossing_bytes = (self.num_hosts * layout.pack_bytes,), numel * partial_itemsize
+            steps.append(self._sum("within host", "stage", "partial", rows, itemsize, sum_itemsize))
+            source: Place = "partial" if partial_itemsize == sum_itemsize else "narrowed"
+            if source == "narrowed":
+                moved_bytes = self.num_hosts * (numel * sum_itemsize + crossing_bytes)
+                steps.append(Step("copy", source="partial", target=source, moved_bytes=moved_bytes))
+            steps.append(self._sum("between hosts", source, "total", (crossing_bytes,), partial_itemsize, sum_itemsize))
+        if accumulates:
+            total_bytes = numel * sum_itemsize
+            steps.append(Step("accumulate", moved_bytes=3 * total_bytes, scratch={"total": total_bytes}))
+        return self._transfer(*steps)
+
+    def all_reduce(self, size_bytes: int) -> Transfer:
+        """From gradient shards to their mean over the replicas, in one message."""
+        return self._transfer(
+            Step("pack", moved_bytes=2 * size_bytes, scratch={"mean": size_bytes}),
+            Step("all-reduce", "replicas", target="total", row_bytes=(size_bytes,)),
+            Step("divide", moved_bytes=2 * size_bytes),
+            Step("unpack", moved_bytes=2 * size_bytes),
+        )
+
+    def _staging(self, op: Literal["pack", "unpack"], layout: Layout) -> Step:
+        return Step(op, moved_bytes=2 * self.stage_bytes(layout), scratch={"stage": self.stage_bytes(layout)})
+
+    def _sum(
+        self, link: LinkName, source: Place, target: Place, rows: tuple[int, ...], itemsize: int, sum_itemsize: int
+    ) -> Step:
+        """A ring would round narrow rows at every hop, so those take an all-to-all, and arrive in the inbox."""
+        size, widens, sum_bytes = len(self.members(link)), itemsize < sum_itemsize, sum(rows) // itemsize * sum_itemsize
+        if self.paired:  # All rows arrive at once, and the first lands in the sum itself if the dtypes allow.
+            inbox_bytes = 0 if self.shares_memory else max(size - 2 + widens, 0) * sum(rows)
+        else:
+            inbox_bytes = size * max(rows, default=0) * widens
+        scratch = {"inbox": inbox_bytes} | ({"partial": sum_bytes} if target == "partial" else {})
+        op: Collective = "all-to-all" if widens else "reduce-scatter"
+        return Step(op, link, source, target, rows, (size * sum(rows) + sum_bytes) * widens, scratch)
+
+    def _transfer(self, *steps: Step) -> Transfer:
+        scratch, sent = dict[str, int](), Counter[LinkName]()
+        for step in steps:
+            scratch |= {name: max(size, scratch.get(name, 0)) for name, size in step.scratch.items()}
+            if step.link:
+                size = len(self.members(step.link))
+                sent_bytes = (size - 1) * sum(step.row_bytes)
+                sent[step.link] += 2 * sent_bytes // size if step.op == "all-reduce" else sent_bytes
+        local_bytes = sent["within host"] + sent["all"] * self.on_one_host
+        return Transfer(steps, scratch, sent.total(), sent.total() - local_bytes)
 
 
 def count_ranks_per_host(hosts: Sequence[Hashable]) -> int:
@@ -31,10 +143,16 @@ def count_ranks_per_host(hosts: Sequence[Hashable]) -> int:
     return runs[0] if len(set(runs)) == 1 and len(runs) == len(set(hosts)) else 1
 
 
-def choose_route(name: RouteName, num_ranks: int, ranks_per_host: int, *, paired: bool) -> Route:
+def choose_route(name: RouteName, num_ranks: int, ranks_per_host: int, *, paired: bool, num_replicas: int = 1) -> Route:
+    """The flat route packs all parameters of a group into one message, and the grouped route only the small ones.
+
+    The two-level route packs all, and sums within each host before anything crosses the network.
+    """
+    flat = Route(num_ranks=num_ranks, num_replicas=num_replicas, on_one_host=ranks_per_host == num_ranks, paired=paired)
     if name in ("auto", "two-level") and 1 < ranks_per_host < num_ranks:
-        return Route("two-level", num_ranks, ranks_per_host, float("inf"), paired or name == "two-level")
+        by_host = paired or name == "two-level"
+        return replace(flat, name="two-level", ranks_per_host=ranks_per_host, two_level_gathers=by_host)
     if name in ("flat", "two-level"):
-        return Route("flat", num_ranks, 1, float("inf"), False)
+        return flat
     below = _PACK_BELOW_BYTES["paired" if paired else "collective"] if name == "auto" else _ALWAYS_PACK_BELOW_BYTES
-    return Route("grouped", num_ranks, 1, below, False)
+    return replace(flat, name="grouped", pack_below_bytes=below)

@@ -1,7 +1,7 @@
 """The schedule: a pure function from (state, trigger) to (state, operations).
 
-Real module calls drive it in training, and expected ones in the simulator. Which groups it gathers
-depends on the triggers alone, so ranks that see the same triggers issue the same transfers.
+Real module calls drive it in training, and expected ones in the simulator. Which parameter groups it all-gathers
+depends on the triggers alone, so ranks that see the same triggers issue the same collectives.
 """
 
 from functools import lru_cache
@@ -30,14 +30,14 @@ class WriteGrads(NamedTuple):
 
 
 class ReduceScatter(NamedTuple):
-    """A group's gradient is complete in `buffer`."""
+    """One bucket of a group's gradients is complete in `buffer`."""
 
     group: int
     buffer: Resource
 
 
 class AllReduce(NamedTuple):
-    """A group's gradient shards are ready to be averaged with the other replicas'."""
+    """A group's gradient shards are ready for the all-reduce between the replicas of HSDP."""
 
     group: int
 
@@ -62,6 +62,8 @@ Trigger = Unshard | WriteGrads | ReduceScatter | AllReduce | Finish | Verify | D
 
 
 class State(NamedTuple):
+    """Which buffer holds which group once the operations issued so far have run. It is immutable and hashable."""
+
     resident: GroupSet = frozenset()  # groups with a gather buffer of their own
     host_local: GroupSet = frozenset()  # groups that keep a copy sharded within the host
     gathered: GroupSet = frozenset()  # the resident groups whose buffer is current
@@ -93,7 +95,7 @@ def advance(state: State, trigger: Trigger) -> tuple[State, tuple[Operation, ...
     operations: list[Operation] = []
     match trigger:
         case Unshard():
-            state = _need(state, trigger, operations)
+            state = _unshard(state, trigger, operations)
         case WriteGrads(group, into, bucket):
             buffer = {
                 "next": Resource("reduce", state.turn),
@@ -124,35 +126,37 @@ def advance(state: State, trigger: Trigger) -> tuple[State, tuple[Operation, ...
     return state._replace(hazards=hazards), ordered
 
 
-def _need(state: State, need: Unshard, operations: list[Operation]) -> State:
-    in_use = need.pinned | set(need.groups)
+def _unshard(state: State, trigger: Unshard, operations: list[Operation]) -> State:
+    """All-gather the groups that no buffer holds, then prefetch the upcoming ones into the buffers that are free."""
+    in_use = trigger.pinned | set(trigger.groups)
     protected = set(in_use)
-    for group in (*need.groups, *need.upcoming):
+    for group in (*trigger.groups, *trigger.upcoming):
         if state.buffer_of(group) is None:
             free = [number for number, holder in state.pool if holder not in protected]
             if group in state.resident:
                 state = state._replace(gathered=state.gathered | {group})
             elif free or group in in_use:
                 # More groups can be live than there are buffers: spill into a new one rather than evict.
-                needed_soon = {number for number, holder in state.pool if holder in need.upcoming}
+                needed_soon = {number for number, holder in state.pool if holder in trigger.upcoming}
                 number = min(free, key=needed_soon.__contains__, default=len(state.pool))
-                state = _use(state, number, group)
+                state = _assign(state, number, group)
             else:
                 break
-            state = _gather(state, group, operations)
-        elif group in need.groups and (buffer := state.buffer_of(group)) and buffer.kind == "gather":
-            state = _use(state, buffer.number, group)
+            state = _all_gather(state, group, operations)
+        elif group in trigger.groups and (buffer := state.buffer_of(group)) and buffer.kind == "gather":
+            state = _assign(state, buffer.number, group)
         protected.add(group)
     reading = frozenset(buffer for group in in_use if (buffer := state.buffer_of(group)))
-    operations.append(Operation("compute", need.groups[-1] if need.groups else None, reads=reading))
+    operations.append(Operation("compute", trigger.groups[-1] if trigger.groups else None, reads=reading))
     return state._replace(reading=reading)
 
 
-def _use(state: State, number: int, group: int) -> State:
+def _assign(state: State, number: int, group: int) -> State:
+    """Give a gather buffer to a group, and make it the most recently used."""
     return state._replace(pool=(*(entry for entry in state.pool if entry[0] != number), (number, group)))
 
 
-def _gather(state: State, group: int, operations: list[Operation]) -> State:
+def _all_gather(state: State, group: int, operations: list[Operation]) -> State:
     buffer = state.buffer_of(group)
     assert buffer is not None
     if group in state.copied:

@@ -24,6 +24,8 @@ class Work(NamedTuple):
 
 
 class Span(NamedTuple):
+    """One bar of the timeline."""
+
     stream: str  # "compute" or "communication"
     kind: str  # an operation's or a work's
     group: int | None  # an index into the workload's groups
@@ -33,6 +35,8 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True)
 class Prediction:
+    """One simulated step, in steady state."""
+
     seconds: float  # for a step
     wait_seconds: float  # of compute, for the link
     peak_by_kind: dict[str, int]
@@ -72,7 +76,7 @@ def trace(workload: Workload, plan: Plan) -> list[Operation | Work]:
         for event in _micro_batch(workload, chosen, syncing=syncing, frugal=plan.frugal):
             if isinstance(event, Work):
                 entries.append(event)
-            elif isinstance(event, int):  # this group's gradient is complete, in the buffer that was last filled
+            elif isinstance(event, int):  # A bucket of this group is complete, in the buffer that was last filled.
                 run(ReduceScatter(event, buffer))
                 if syncing and workload.groups[event].average_seconds:
                     run(AllReduce(event))

@@ -2,30 +2,34 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import TypeVar
 
 from twinshard.plan.partition import GroupKind
+
+_Costs = TypeVar("_Costs", "GroupCost", "Workload")
 
 
 @dataclass(frozen=True, kw_only=True)
 class GroupCost:
+    """What one parameter group costs one rank."""
+
     name: str = ""
     kind: GroupKind = "block"
-    weight_bytes: int = 0  # gathered
-    gradient_bytes: int = 0  # whole, as it travels. None at all if the group is frozen
-    sum_bytes: int = 0  # whole, as it is held under `no_sync()`
+    weight_bytes: int = 0  # unsharded
+    gradient_bytes: int = 0  # unsharded, in the dtype that travels; 0 if the group is frozen
+    sum_bytes: int = 0  # unsharded, as it is accumulated under `no_sync()`
     gradient_shard_bytes: int = 0
-    num_buckets: int = 1  # in which its gradient is reduced, taken to be equal
-    bucket_bytes: int = 0  # of the largest
+    num_buckets: int = 1  # of its gradients, which the simulator takes to be of equal size
+    bucket_bytes: int = 0  # of the largest bucket
     gather_seconds: float = 0.0
-    keep_copy_seconds: float = 0.0  # what leaving a host-local copy adds to a gather
+    keep_copy_seconds: float = 0.0  # what leaving a host-local copy adds to an all-gather
     regather_seconds: float = 0.0  # from a host-local copy
-    reduce_seconds: float = 0.0
-    average_seconds: float = 0.0  # over replicas
+    reduce_seconds: float = 0.0  # of the reduce-scatters of all its buckets
+    average_seconds: float = 0.0  # of their all-reduces between replicas
 
     # The rest is for blocks, and for one micro-batch.
     forward_seconds: float = 0.0
-    backward_seconds: float = 0.0  # none if backward never reaches the block
+    backward_seconds: float = 0.0  # 0 if backward never reaches the block
     replay_seconds: float = 0.0
     cheap_replay_seconds: float = 0.0
     input_bytes: int = 0  # what stays when all is recomputed
@@ -36,6 +40,8 @@ class GroupCost:
 
 @dataclass(frozen=True, kw_only=True)
 class Workload:
+    """All that the planner and the simulator know of a step. It holds for one model, batch shape and cluster."""
+
     groups: tuple[GroupCost, ...]  # those outside the blocks, and then the blocks in order
     fixed_bytes: Mapping[str, int] = field(default_factory=dict)  # by kind, what no plan changes
     lane_bytes: int = 0  # the scratch that each reduce buffer beyond two brings with it
@@ -59,19 +65,14 @@ class Workload:
     def blocks(self) -> tuple[GroupCost, ...]:
         return tuple(group for group in self.groups if group.kind == "block")
 
-    def scaled(self, *, time: float, memory: float) -> Self:
+    def scaled(self, *, time: float, memory: float) -> "Workload":
         """The same model on a larger batch."""
 
-        def scale(costs: GroupCost | Workload, seconds: list[str], sizes: list[str]) -> dict[str, object]:
-            changes: dict[str, object] = {
-                f"{name}_seconds": getattr(costs, f"{name}_seconds") * time for name in seconds
-            }
-            return changes | {f"{name}_bytes": int(getattr(costs, f"{name}_bytes") * memory) for name in sizes}
+        def scale(costs: _Costs, seconds: str, sizes: str) -> _Costs:
+            changes = {f"{name}_seconds": getattr(costs, f"{name}_seconds") * time for name in seconds.split()}
+            changes |= {f"{name}_bytes": int(getattr(costs, f"{name}_bytes") * memory) for name in sizes.split()}
+            return replace(costs, **changes)
 
-        seconds, sizes = (
-            ["forward", "backward", "replay", "cheap_replay"],
-            ["input", "cheap", "activation", "transient"],
-        )
-        groups = tuple(replace(group, **scale(group, seconds, sizes)) for group in self.groups)  # type: ignore[arg-type]
-        outer = scale(self, ["head_forward", "head_backward"], ["head_activation", "head_transient", "lingering"])
-        return replace(self, groups=groups, **outer)  # type: ignore[arg-type]
+        names = ("forward backward replay cheap_replay", "input cheap activation transient")
+        outer = scale(self, "head_forward head_backward", "head_activation head_transient lingering")
+        return replace(outer, groups=tuple(scale(group, *names) for group in self.groups))

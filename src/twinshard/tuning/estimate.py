@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from twinshard.plan.buffers import split_scratch
 from twinshard.plan.hardware import Effort, Hardware
 from twinshard.plan.sizes import OVERHEAD
 from twinshard.plan.workload import Workload
@@ -28,15 +29,17 @@ def estimate(profile: Profile, hardware: Hardware, sharding: Sharding, *, num_mi
         )
     shard_bytes = sum(group.gradient_shard_bytes for group in groups)
     num_kernels = _OPTIMIZER_KERNELS * sum(len(group.shapes) for group in profile.groups)
+    scratch_bytes, lane_bytes = split_scratch(traffic.scratch)
     return Workload(
         groups=tuple(groups),
         fixed_bytes={
             "shards": shard_bytes,
             "optimizer state": 2 * shard_bytes,
-            "transfer scratch": traffic.scratch.total(),
+            "transfer scratch": scratch_bytes,
             "other": profile.buffer_bytes,
             OVERHEAD: traffic.overhead_bytes(),
         },
+        lane_bytes=lane_bytes,
         head_forward_seconds=hardware.seconds(profile.outside.forward),
         head_backward_seconds=hardware.seconds(profile.outside.backward),
         head_activation_bytes=profile.outside.sizes["activation_bytes"],

@@ -10,8 +10,10 @@ REMEDY = "Every rank must build the same model, run the same blocks in the same 
 
 
 class Report(NamedTuple):
+    """What one rank knows of itself at one moment of a stall."""
+
     place: str  # the line of the user's code that the rank is in
-    num_entries: int  # in its ledger
+    num_entries: int  # in its collective log
     recent: list[str]  # the last of those entries
     awaited_entry: int  # its host cannot go on until every rank has made this entry, or else 0
     issued: dict[str, int]  # in that case, how many collectives it has issued on each of its Gloo groups
@@ -29,7 +31,7 @@ def find_proof(reports: Reports) -> str | None:
         for number, label in _numbered(report).items():
             labels[number].add(label)
     if differing := [number for number in labels if len(labels[number]) > 1]:
-        return f"The ranks issued different transfers:\n{describe(reports, min(differing))}\n{REMEDY}"
+        return f"The ranks issued different collectives:\n{describe(reports, min(differing))}\n{REMEDY}"
     waiting = [report for report in known if report.awaited_entry]
     if any(_block_each_other(ahead, behind) for behind in known if behind.awaited_collectives for ahead in waiting):
         return f"The ranks are waiting for each other:\n{describe(reports)}\n{REMEDY}"

@@ -1,6 +1,6 @@
 """The watchdog: says where each rank is when they stall, and ends the job early only on proof that they disagree.
 
-While its ledger moves, a rank sends nothing. Once that has stood still for a while, the rank posts a report in the
+While its collective log grows, a rank sends nothing. Once that has stood still a while, the rank posts a report in the
 rendezvous store. The last rank to post reads all reports. It publishes a proof, which makes the others raise, or else
 an account, which is logged, and joins the error if the process group's timeout runs out. Nothing here touches CUDA.
 """
@@ -29,39 +29,41 @@ STORE_SECONDS = 2.0  # the longest that anything here waits for one connection t
 _STALL_TICKS = 10
 _LOOKS_PER_TICK = 64  # by all ranks together, during a stall
 
-log = logging.getLogger("twinshard")
+logger = logging.getLogger("twinshard")
 
 
 class Watchdog:
-    """One model's hold on the thread that watches a ledger. All ranks of the group make one at the same point."""
+    """One model's hold on the thread that watches a collective log. All ranks of the group make one together."""
 
-    def __init__(self, ledger: CollectiveLog, group: dist.ProcessGroup) -> None:
-        if not ledger.store_prefix:
+    def __init__(self, log: CollectiveLog, group: dist.ProcessGroup) -> None:
+        if not log.store_prefix:
             # The store can outlive a run, and a report from an earlier one could complete a false proof.
-            prefix, keys = f"twinshard/{secrets.token_hex(8)}", ["proof", "account", *map(str, ledger.ranks)]
+            prefix, keys = f"twinshard/{secrets.token_hex(8)}", ["proof", "account", *map(str, log.ranks)]
             if group.rank() == 0:  # reading a key that was never set would block
                 store: Any = dist.PrefixStore(prefix, default_store())
                 store.multi_set(keys, [""] * len(keys))
-            ledger.store_prefix = collect(prefix, group)[0]
-        patrol = _Patrol(ledger, min(TICK_SECONDS, timeout_of(group).total_seconds() / (4 * _STALL_TICKS)))
-        ledger.explain = patrol.explain
+            log.store_prefix = collect(prefix, group)[0]
+        patrol = _Patrol(log, min(TICK_SECONDS, timeout_of(group).total_seconds() / (4 * _STALL_TICKS)))
+        log.explain = patrol.explain
         thread = threading.Thread(target=patrol.run, name="twinshard watchdog", daemon=True)
         thread.start()
         weakref.finalize(self, stop_thread, thread, patrol.stopped.set)
 
 
 class _Patrol:
-    def __init__(self, ledger: CollectiveLog, tick_seconds: float) -> None:
+    """The state of the watchdog's thread. It runs until the log fails, or the last `Watchdog` of that log is freed."""
+
+    def __init__(self, log: CollectiveLog, tick_seconds: float) -> None:
         self.stopped = threading.Event()
-        self._ledger, self._tick_seconds, self._key = ledger, tick_seconds, str(dist.get_rank())
-        self._store: Any = dist.PrefixStore(ledger.store_prefix, default_store())
+        self._log, self._tick_seconds, self._key = log, tick_seconds, str(dist.get_rank())
+        self._store: Any = dist.PrefixStore(log.store_prefix, default_store())
         self._errands: dict[bool, threading.Thread] = {}
         self._ticket = 0  # the number of this rank's report among all that were posted, while it stands
 
     def run(self) -> None:
-        while not self.stopped.is_set() and self._ledger.failure is None:
-            self._watch(self._ledger.num_entries)
-            if self._ticket and self._ledger.failure is None and not self.stopped.is_set():
+        while not self.stopped.is_set() and self._log.failure is None:
+            self._watch(self._log.num_entries)
+            if self._ticket and self._log.failure is None and not self.stopped.is_set():
                 self._ticket = 0
                 self._ask(lambda store: store.set(self._key, ""))
 
@@ -72,23 +74,23 @@ class _Patrol:
         return proof.decode(), text if 0 < self._ticket <= ticket else ""
 
     def _watch(self, num_entries: int) -> None:
-        """Return when the ledger moves. The looks grow rarer with the length of the stall and the size of the job."""
-        ledger, ticks, next_look = self._ledger, 0, float(_STALL_TICKS)
+        """Return when the log grows. The looks grow rarer with the length of the stall and the size of the job."""
+        log, ticks, next_look = self._log, 0, float(_STALL_TICKS)
         seen: Any = None
         posted = None
-        while not self.stopped.wait(self._tick_seconds) and ledger.num_entries == num_entries and not ledger.failure:
+        while not self.stopped.wait(self._tick_seconds) and log.num_entries == num_entries and not log.failure:
             if (ticks := ticks + 1) < next_look:
                 continue
-            next_look = ticks + max(ticks / 8, len(ledger.ranks) / _LOOKS_PER_TICK)
-            before, seen = seen, (stacks.main_thread_frames(), ledger.awaited())
+            next_look = ticks + max(ticks / 8, len(log.ranks) / _LOOKS_PER_TICK)
+            before, seen = seen, (stacks.main_thread_frames(), log.awaited())
             # A busy rank is somewhere else at each look, so only a place where it has settled is news.
             if posted is None or posted != seen == before:
                 posted = seen if self._post(num_entries, *seen) else posted
-            if (seen[1] or len(ledger.recent) > 1) and not ledger.failure and (proof := self.explain()[0]):
+            if (seen[1] or len(log.recent) > 1) and not log.failure and (proof := self.explain()[0]):
                 self._fail(proof)
 
     def _post(self, num_entries: int, frames: list[stacks.Frame], awaited: dict[int, int]) -> bool:
-        ledger, user = self._ledger, stacks.users_frame(frames)
+        log, user = self._log, stacks.users_frame(frames)
         # Another thread's wait does not stop the main one, unless autograd runs the main thread's backward there.
         in_backward = frames and frames[0].function == BACKWARD_FUNCTION
         entry = max(awaited.values(), default=0) if in_backward else awaited.get(threading.main_thread().ident or 0, 0)
@@ -97,12 +99,12 @@ class _Patrol:
         report = stalls.Report(
             f"{user.file}:{user.line}: {user.source}" if user else "an unknown place",
             num_entries,
-            list(ledger.recent),
+            list(log.recent),
             entry,
             issued if entry else {},
             [(each.group, each.number) for each in stacks.blocking_collectives(frames, collectives)],
         )
-        if ledger.num_entries != num_entries or (entry and ledger.awaited() != awaited):
+        if log.num_entries != num_entries or (entry and log.awaited() != awaited):
             return False  # the rank moved meanwhile, so the parts do not describe one moment
 
         def post(store: dist.Store) -> int:
@@ -117,7 +119,7 @@ class _Patrol:
     def _judge(self, store: Any) -> str | None:
         if store.add("tickets", 0) != self._ticket:
             return None  # a later rank will do it, and will know more
-        authors, ranks = defaultdict(list), self._ledger.ranks
+        authors, ranks = defaultdict(list), self._log.ranks
         for rank, text in zip(ranks, store.multi_get([str(rank) for rank in ranks]), strict=True):
             authors[text.decode()].append(rank)
         reports = [
@@ -133,12 +135,12 @@ class _Patrol:
             places = zlib.crc32(json.dumps(sorted({report.place for report in known})).encode())
             if store.add(f"logged/{places}", 1) == 1:
                 advice = f"A slow rank does no harm until the process group's timeout. {stalls.REMEDY}"
-                log.warning("Some ranks are waiting for others:\n%s\n%s", account, advice)
+                logger.warning("Some ranks are waiting for others:\n%s\n%s", account, advice)
         return None
 
     def _fail(self, proof: str) -> None:
-        self._ledger.failure = proof
-        log.error("%s", proof)  # the main thread may be blocked where no exception can reach it
+        self._log.failure = proof
+        logger.error("%s", proof)  # the main thread may be blocked where no exception can reach it
         if dist.is_initialized() and "nccl" in dist.get_backend_config():
             abort_process_groups()  # frees a host that waits for a stuck kernel
 

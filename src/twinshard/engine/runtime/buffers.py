@@ -90,7 +90,8 @@ class BufferPool:
         buffer, size_bytes = self.buffers.get(resource), bucket.layout.size_bytes
         last = buffer.current if buffer else None
         if last is not None and last.was_aliased:
-            # An alias that is gone by now may still be read by queued kernels, of which the schedule knows nothing.
+            # A weight outlived its reshard, so queued kernels of which the schedule knows nothing may still read this
+            # buffer, even if the alias is gone by now. The collective must wait for all compute so far.
             self._transport.stream.follow_compute()
             last.was_aliased = False
         escaped = last is not None and last.is_aliased()

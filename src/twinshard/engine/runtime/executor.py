@@ -12,6 +12,7 @@ from twinshard.engine.params.group import ParamGroup
 from twinshard.engine.runtime.buffers import BufferPool, BufferView
 from twinshard.plan.buffers import NUM_BUFFERS
 from twinshard.plan.operations import Operation, Resource
+from twinshard.plan.routes import HostCopy
 from twinshard.plan.schedule import Finish, GroupSet, State, Trigger, advance
 
 
@@ -30,6 +31,8 @@ class Executor:
         # Ctrl-C or an out-of-memory error can stop this halfway, and the state then claims gathers that never ran.
         self._interrupted = True
         self.state, operations = advance(self.state, trigger)
+        # A transfer waits for all compute so far. Compute waits for the oldest `waits` transfers, and the last of
+        # those implies the others, since one stream runs them in order.
         for operation in operations:
             if operation.is_transfer:
                 if operation.waits:
@@ -92,11 +95,10 @@ class Executor:
         is_new = buffer.kind == "gather" and buffer not in self._pool.buffers
         view = self._pool.take(buffer, group.weights, self._largest_bytes() if is_new else 0)
         keeps_copy = group.number in self.state.host_local
-        by_host = keeps_copy or transport.route.two_level_gathers
-        message = view.message(transport, buffer, by_host=by_host, fp8=self.lossy(group))
+        use: HostCopy = "read" if operation.kind == "regather" else "keep" if keeps_copy else "none"
+        message = view.message(transport, buffer, by_host=transport.route.gathers_by_host(use), fp8=self.lossy(group))
         copy = self._pool.host_copy(group.number, message.stage[0].nbytes) if keeps_copy else None
-        shards = [param.shard for param in group.params] if operation.kind == "gather" else None
-        return transport.all_gather(group.name, message, shards, copy)
+        return transport.all_gather(group.name, message, [param.shard for param in group.params], use, copy)
 
     def _largest_bytes(self) -> int:
         return max(each.weights.layout.size_bytes for each in self._groups if each.number not in self.state.resident)
