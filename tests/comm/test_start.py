@@ -11,8 +11,8 @@ import torch.distributed as dist
 
 import twinshard
 from tests.pool import DEVICE, Pool
-from twinshard.cli.launch import is_rank
 from twinshard.comm import groups, launchers, transport
+from twinshard.launch import is_rank
 
 SRUN = {
     "SLURM_PROCID": "9",
