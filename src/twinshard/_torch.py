@@ -447,6 +447,8 @@ def spin_current_stream(num_cycles: int) -> None:
 
 # Dry runs
 
+mutates_arguments: Callable[[Any], bool] = attrgetter("_schema.is_mutable")
+
 
 def fake_tensor(like: torch.Tensor, mode: FakeTensorMode) -> torch.Tensor:
     """A CPU tensor with no memory. Unlike a meta tensor, it gets the fused attention kernel."""
