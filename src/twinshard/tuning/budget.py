@@ -17,10 +17,7 @@ from twinshard.engine.runtime.engine import Engine
 from twinshard.engine.runtime.linear import SavedMatmuls
 from twinshard.engine.runtime.observer import Observer
 from twinshard.errors import BudgetError
-from twinshard.plan.buffers import NUM_BUFFERS
-from twinshard.plan.layout import MAX_BUCKETS
 from twinshard.plan.memory import peak_by_kind
-from twinshard.plan.operations import Resource
 from twinshard.plan.planner import choose_plan, leanest_plan
 from twinshard.plan.simulator import Prediction, simulate
 from twinshard.plan.sizes import OVERHEAD, Budget
@@ -191,8 +188,7 @@ class BudgetTuner(Observer):
             ("transfer scratch",) if engine.options.offload else ("shards", "optimizer state", "transfer scratch")
         )
         fixed = {kind: held[kind] for kind in on_device}
-        lanes = [engine.transport.lane_bytes(Resource("reduce", number).lane) for number in range(MAX_BUCKETS)]
-        fixed["transfer scratch"] -= sum(lanes[NUM_BUFFERS:])
+        fixed["transfer scratch"], lane_bytes = engine.transport.split_scratch()
         buffers = local_bytes(buffer for module in engine.structure.names for buffer in buffer_table(module).values())
         fixed["other"] = buffers
         if (allocated_bytes := self._device.allocated_bytes()) is not None:  # It includes other models and data.
@@ -201,7 +197,7 @@ class BudgetTuner(Observer):
         workload = replace(
             workload,
             fixed_bytes=fixed,
-            lane_bytes=max(lanes),
+            lane_bytes=lane_bytes,
             optimizer_transient_bytes=0 if engine.options.offload else _optimizer_transient_bytes(engine),
             num_micro_batches=int(size.num_passes),
             keeps_gradients=bool(size.keeps_gradients),

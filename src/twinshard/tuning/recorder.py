@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
-from twinshard._torch import TorchDispatchMode, tree_leaves
+from twinshard._torch import TorchDispatchMode, mutates_arguments, tree_leaves
 from twinshard.plan.hardware import Effort
 
 # For each kind of matrix product, where its two factors are among the arguments.
@@ -44,7 +44,7 @@ class Recorder(TorchDispatchMode):
             self._note(serial, storage.nbytes())
             weakref.finalize(storage, self._note, serial, -storage.nbytes()).atexit = False
         name = operator.overloadpacket.__name__
-        if (new or operator._schema.is_mutable) and name not in _ALLOCATIONS:
+        if (new or mutates_arguments(operator)) and name not in _ALLOCATIONS:
             moved = [*outputs, *(outputs if name in _LOOKUPS else inputs)]
             effort = Effort(_flops(name, args, kwargs or {}), sum(map(_distinct_bytes, moved)), 1)
             self.efforts[self.phase] = total(self.efforts[self.phase], effort)
