@@ -16,14 +16,13 @@ from twinshard.bench.contenders import WITH_HOST_LOCAL_COPIES, Floor, Settings
 from twinshard.bench.gauges import CAN_MEASURE_HEAP, release_memory
 from twinshard.bench.race import Benchmark, Trial, announce
 from twinshard.bench.stub import emulated_ranks
-from twinshard.bench.wires import Link
+from twinshard.bench.wires import Wires
 from twinshard.errors import TwinshardError
 from twinshard.plan.choices import Plan
 from twinshard.plan.network import Cluster
 from twinshard.plan.sizes import format_bytes, parse_budget
 from twinshard.tuning.activations import ActivationCounter
 
-_CLUSTER = Cluster(ranks_per_host=8, host_gbps=800, fabric_gbps=1840, host_us=10, fabric_us=2)
 _USUAL_LIMIT_BYTES = 80 * 2**30
 _MOST_LEFT_BYTES = 2**29  # cuBLAS keeps a workspace for each thread and stream.
 # These shares of the limit are left unplanned, one after another, until the step fits.
@@ -35,17 +34,17 @@ def emulate(config: BenchConfig) -> Iterator[dict[str, Any]]:
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise TwinshardError("--emulate runs in one process. Start it without torchrun.")
     for model, num_ranks in USUAL_JOBS if config.emulate is True else [(config.model, config.emulate or 1)]:
-        cluster = config.cluster(replace(_CLUSTER, ranks_per_host=min(8, num_ranks)))
-        with emulated_ranks(num_ranks, cluster) as link:
-            yield _Emulation(Benchmark(config, model, start_ranks()), link).run()
+        cluster = config.cluster(Cluster(ranks_per_host=min(Cluster.ranks_per_host, num_ranks)))
+        with emulated_ranks(num_ranks, cluster) as wires:
+            yield _Emulation(Benchmark(config, model, start_ranks()), wires).run()
 
 
 class _Emulation:
     """Finds and times each contender's fastest settings within a memory limit. It is valid inside `emulated_ranks`."""
 
-    def __init__(self, bench: Benchmark, link: Link) -> None:
-        self._bench, self._config, self._link = bench, bench.config, link
-        self._settings = bench.settings(link.cluster.ranks_per_host)
+    def __init__(self, bench: Benchmark, wires: Wires) -> None:
+        self._bench, self._config, self._wires = bench, bench.config, wires
+        self._settings = bench.settings(wires.cluster.ranks_per_host)
         self._limit_bytes = _set_limit(bench.config.fit, bench.device)
         self._is_searching = self._limit_bytes is not None and not bench.config.is_by_hand and bench.num_blocks > 0
         self._activation_bytes = self._measure_activations() if self._is_searching else 0
@@ -57,7 +56,7 @@ class _Emulation:
             for name, found in best.items():
                 if found and (trial := self._time(name, found[0])):
                     trials[name].append(trial)
-        emulated = asdict(self._link.cluster) | {"limit_bytes": self._limit_bytes}
+        emulated = asdict(self._wires.cluster) | {"limit_bytes": self._limit_bytes}
         return self._bench.result(trials) | {"emulated": emulated}
 
     def _find_best(self, name: str) -> tuple[Settings, Trial] | None:
@@ -88,7 +87,7 @@ class _Emulation:
 
     def _spend(self, name: str, spare_bytes: float, *, copies_first: bool) -> Settings:
         """Buy activations and host-local copies, in the given order, and then resident weights."""
-        bench, width = self._bench, self._link.cluster.ranks_per_host
+        bench, width = self._bench, self._wires.cluster.ranks_per_host
         has_copies = name in WITH_HOST_LOCAL_COPIES and 1 < width < dist.get_world_size()
         copy_bytes = bench.block_bytes // width if has_copies else 0
 
@@ -120,19 +119,19 @@ class _Emulation:
 
     def _trial(self, name: str, settings: Settings, *, is_brief: bool = False) -> Trial | None:
         """Return None if it does not fit. A brief trial measures only memory, so its transfers take no time."""
-        link, device = self._link, self._bench.device
+        wires, device = self._wires, self._bench.device
         # A trial that ran out of memory is freed only here, once its traceback is gone.
         if (left_bytes := release_memory(device)) > _MOST_LEFT_BYTES and device.type == "cuda":
             announce(f"warning: {format_bytes(left_bytes)} of an earlier trial remain. Rerun with --run {name}.")
-        link.renew(is_instant=is_brief)
+        wires.renew(is_instant=is_brief)
         ends: list[int] = []
         try:
-            trial = self._bench.trial(name, settings, is_brief, after_step=lambda: ends.append(len(link.costs)))
+            trial = self._bench.trial(name, settings, is_brief, after_step=lambda: ends.append(len(wires.costs)))
         except torch.OutOfMemoryError:
             return None
         if self._limit_bytes is not None and _peak_bytes(trial) > self._limit_bytes:
             return None
-        last_step = link.costs[ends[-2] : ends[-1]]
+        last_step = wires.costs[ends[-2] : ends[-1]]
         trial.figures["link_seconds"] = sum(cost.seconds for cost in last_step)
         trial.figures["inter_host_bytes"] = round(sum(cost.inter_host_bytes for cost in last_step))
         return trial

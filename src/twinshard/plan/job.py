@@ -9,7 +9,7 @@ from typing import Any, get_args
 from twinshard.errors import TwinshardError
 from twinshard.fields import COUNT, PATH, POSITIVE, REQUIRED, SIZE, TEXT, Reader, one_of, option
 from twinshard.plan.choices import BlockPlan, Plan
-from twinshard.plan.hardware import GPUS, HOST_GBPS, HOST_US, MATMUL_EFFICIENCY
+from twinshard.plan.hardware import GPUS, MATMUL_EFFICIENCY
 from twinshard.plan.network import Cluster
 from twinshard.plan.routes import RouteName
 from twinshard.plan.shapes import SHAPES
@@ -50,10 +50,10 @@ class JobConfig:
     memory_budget: str | None = option(None, TEXT, "a size such as 70GiB, a fraction, or auto, which `plan` assumes")
 
     ranks_per_host: int | None = option(None, SIZE, "default: 8, or as launched", heading="the modelled network")
-    host_gbps: float | None = option(None, POSITIVE, f"one host's whole network, in Gbit/s; default: {HOST_GBPS:g}")
-    host_us: float | None = option(None, POSITIVE, f"a hop between hosts, in microseconds; default: {HOST_US:g}")
+    host_gbps: float | None = option(None, POSITIVE, f"Gbit/s for a whole host; default: {Cluster.host_gbps:g}")
+    host_us: float | None = option(None, POSITIVE, f"microseconds a hop; default: {Cluster.host_us:g}")
     fabric_gbps: float | None = option(None, POSITIVE, "one GPU's link within a host; default: 0.8 of its best")
-    fabric_us: float | None = option(None, POSITIVE, "a hop within a host, in microseconds")
+    fabric_us: float | None = option(None, POSITIVE, f"a hop within a host; default: {Cluster.fabric_us:g}")
 
     @property
     def is_by_hand(self) -> bool:
