@@ -17,7 +17,6 @@ from twinshard.engine.params.shards import bindings_of
 from twinshard.engine.params.structure import group_parameters
 from twinshard.engine.runtime.recompute import tensors_in
 from twinshard.errors import TwinshardError
-from twinshard.hf.loss import chunked_loss
 from twinshard.plan.hardware import Effort
 from twinshard.plan.partition import GroupKind
 from twinshard.tuning.activations import ActivationCounter, large_linear_weights, stored_bytes
@@ -35,7 +34,8 @@ class Batch:
     seq_len: int
     num_rows: int = 1
     dtype: torch.dtype = torch.bfloat16
-    chunked_loss: Any = True  # Installs a loss that never holds all the logits, as `hf.loss.chunked_loss` does.
+    # Installs a loss that never holds all the logits, such as `twinshard.hf.loss.chunked_loss`.
+    chunked_loss: Callable[[nn.Module], object] | None = None
     on_cpu: bool = False
 
 
@@ -137,7 +137,7 @@ class _DryRun:
             for layer in (each for each in block.modules() if type(each) is nn.Linear):
                 layer.forward = partial(self._call_linear, layer.forward)  # type: ignore[method-assign]
         if batch.chunked_loss:
-            (chunked_loss if batch.chunked_loss is True else batch.chunked_loss)(model)
+            batch.chunked_loss(model)
         # Tokens, positions and masks are real, so the model takes the branches that it takes in training.
         tokens = torch.zeros(batch.num_rows, batch.seq_len, dtype=torch.long)
         self._recorder.phase = (None, "embedding")
