@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from twinshard.plan.choices import BlockPlan, Plan
-from twinshard.plan.hardware import GPUS, Effort
+from twinshard.plan.hardware import GPUS, KernelCost
 from twinshard.plan.simulator import simulate
 from twinshard.tuning.configs import find_shape
 from twinshard.tuning.dry_run import Batch, profile
@@ -48,7 +48,7 @@ def as_published(row, hardware, reduce_dtype=torch.float32):
         return hardware.cluster.cost("ring", size_bytes, num_ranks, num_ranks // 8).seconds
 
     def widen(size_bytes):  # it copies the gradients to an fp32 buffer on the communication stream
-        return hardware.seconds(Effort(moved_bytes=3 * size_bytes)) * (reduce_dtype == torch.float32)
+        return hardware.seconds(KernelCost(moved_bytes=3 * size_bytes)) * (reduce_dtype == torch.float32)
 
     groups = tuple(
         replace(

@@ -168,8 +168,8 @@ def join_meshes(outer: DeviceMesh, inner: DeviceMesh) -> DeviceMesh:
     return DeviceMesh._concatenate([outer, inner])
 
 
-def strided_shard(split_factor: int) -> Placement:
-    return _StridedShard(0, split_factor=split_factor)
+def strided_shard(split_factor: int, dim: int = 0) -> Placement:
+    return _StridedShard(dim, split_factor=split_factor)
 
 
 # Autograd
@@ -331,6 +331,7 @@ class GlooCollective(NamedTuple):
 
     group: str
     number: int  # among the group's collectives, from 1
+    kind: str  # "barrier", "all_reduce" or "all_gather", or empty for any other
     needs_all_ranks: bool  # a broadcast, for one, can end on some ranks before the others have joined it
     thread: int
     lines: set[tuple[str, int]]  # the stack that issued it
@@ -356,9 +357,12 @@ def gloo_history(ignored_threads: Container[int | None]) -> tuple[dict[str, int]
             issued[group] = max(issued.get(group, 0), entry["collective_seq_id"])
         if not entry["retired"]:
             name, sizes = entry["profiling_name"], entry["input_sizes"]
-            needs_all = name.startswith(("gloo:barrier", "gloo:all_reduce", "gloo:all_gather")) and all(map(all, sizes))
+            kind = next(
+                (each for each in ("barrier", "all_reduce", "all_gather") if name.startswith(f"gloo:{each}")), ""
+            )
+            needs_all = bool(kind) and all(map(all, sizes))
             lines = {(frame["filename"], frame["line"]) for frame in entry["frames"]}
-            unfinished.append(GlooCollective(group, entry["collective_seq_id"], needs_all, thread, lines))
+            unfinished.append(GlooCollective(group, entry["collective_seq_id"], kind, needs_all, thread, lines))
     return issued, unfinished
 
 

@@ -260,7 +260,7 @@ def _report_and_profile():
         model(tokens()).backward()
     optimizer.step()
     names = {event.name for event in profile.events()}
-    assert {f"twinshard::{verb} blocks.2" for verb in ("forward", "gather", "reduce", "wait for")} <= names
+    assert {f"twinshard::{verb} blocks.2" for verb in ("forward", "all-gather", "reduce-scatter", "wait for")} <= names
     report = twinshard.report(model)
     memory = report.memory_bytes
     assert memory["shards"] == memory["gradients"] == sum(p.to_local().nbytes for p in model.parameters())

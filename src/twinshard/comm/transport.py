@@ -226,7 +226,7 @@ class Transport:
         self.inter_host_bytes += transfer.inter_host_bytes
         if self.stopwatch:
             job = self.stopwatch.timed((kind, name), job)
-        with profiler_range(kind, name):
+        with profiler_range(TRANSFERS[kind], name):
             event = self.stream.submit(job, memory)
         if kind in ("gather", "reduce"):  # The other kinds can end without some ranks of the process group.
             log.track(event)

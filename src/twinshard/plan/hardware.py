@@ -14,7 +14,7 @@ _BANDWIDTH_EFFICIENCY = 0.8  # of memory, and of the links within a host
 _PCIE_CHANNELS = 4
 
 
-class Effort(NamedTuple):
+class KernelCost(NamedTuple):
     """Work for a device."""
 
     flops: float = 0
@@ -37,7 +37,7 @@ class Hardware:
     num_channels: int = 0  # of each of NCCL's connections; 0 is a device without CUDA
     cluster: Cluster
 
-    def seconds(self, effort: Effort) -> float:
+    def seconds(self, effort: KernelCost) -> float:
         return (
             effort.flops / self.matmul_flops
             + effort.moved_bytes / self.memory_bytes_per_second

@@ -17,7 +17,7 @@ from twinshard.engine.params.shards import bindings_of
 from twinshard.engine.params.structure import group_parameters
 from twinshard.engine.runtime.recompute import tensors_in
 from twinshard.errors import TwinshardError
-from twinshard.plan.hardware import Effort
+from twinshard.plan.hardware import KernelCost
 from twinshard.plan.partition import GroupKind
 from twinshard.tuning.activations import ActivationCounter, large_linear_weights, stored_bytes
 from twinshard.tuning.models import blank, flops_per_token
@@ -39,7 +39,7 @@ class Batch:
     on_cpu: bool = False
 
 
-class Parameters(NamedTuple):
+class GroupShapes(NamedTuple):
     """The shapes in one parameter group."""
 
     name: str
@@ -50,10 +50,10 @@ class Parameters(NamedTuple):
 class BlockProfile(NamedTuple):
     """What a block costs, or everything outside the blocks. The keys of `sizes` are fields of `GroupCost`."""
 
-    forward: Effort
-    backward: Effort
-    replay: Effort
-    cheap_replay: Effort
+    forward: KernelCost
+    backward: KernelCost
+    replay: KernelCost
+    cheap_replay: KernelCost
     sizes: dict[str, int]
 
 
@@ -62,7 +62,7 @@ class Profile:
     """What one micro-batch asks of any hardware."""
 
     batch: Batch
-    groups: tuple[Parameters, ...]  # In the engine's order.
+    groups: tuple[GroupShapes, ...]  # In the engine's order.
     blocks: tuple[BlockProfile, ...]
     outside: BlockProfile
     tied_bytes: int
@@ -98,7 +98,7 @@ class _DryRun:
         self._batch, self._recorder, self._blocks = batch, Recorder(), find_blocks(self._model)
         self._run_as: dict[nn.Module, nn.Module] = {}
         self._kinds: dict[Hashable, list[nn.Module]] = defaultdict(list)
-        self._replays: dict[nn.Module | None, Effort] = defaultdict(Effort)
+        self._replays: dict[nn.Module | None, KernelCost] = defaultdict(KernelCost)
         self._running: nn.Module | None = None
         self._latest: Any = None  # The output of the last block that ran.
 
@@ -106,7 +106,7 @@ class _DryRun:
         model, batch = self._model, self._batch
         tied = [parameter for parameter, bindings in bindings_of(model).items() if len(bindings) > 1]
         groups = tuple(
-            Parameters(group.name, group.kind, tuple(parameter.shape for parameter in group.parameters))
+            GroupShapes(group.name, group.kind, tuple(parameter.shape for parameter in group.parameters))
             for group in group_parameters(model, self._blocks)
         )
         useful_flops = flops_per_token(model, batch.seq_len)
@@ -207,8 +207,8 @@ class _DryRun:
         return BlockProfile(
             recorder.efforts[None, "forward"],
             total(recorder.efforts[None, "backward"], recorder.efforts[None, "embedding"]),
-            Effort(),
-            Effort(),
+            KernelCost(),
+            KernelCost(),
             {
                 "activation_bytes": self._counter.sizes[None, "saved"],
                 "transient_bytes": max(max(most - left, rise) - tied_bytes, 0),  # A tied gradient counts as lingering.
@@ -233,5 +233,5 @@ def _direct_gradients(module: nn.Module) -> list[torch.Tensor]:
     return [weight.grad for weight in large_linear_weights(module) if weight.grad is not None]
 
 
-def _minus(effort: Effort) -> Effort:
-    return Effort(*(-amount for amount in effort))
+def _minus(effort: KernelCost) -> KernelCost:
+    return KernelCost(*(-amount for amount in effort))

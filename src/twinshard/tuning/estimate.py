@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from twinshard.plan.buffers import split_scratch
-from twinshard.plan.hardware import Effort, Hardware
+from twinshard.plan.hardware import Hardware, KernelCost
 from twinshard.plan.sizes import OVERHEAD
 from twinshard.plan.workload import Workload
 from twinshard.tuning.dry_run import Profile
@@ -45,7 +45,7 @@ def estimate(profile: Profile, hardware: Hardware, sharding: Sharding, *, num_mi
         head_activation_bytes=profile.outside.sizes["activation_bytes"],
         head_transient_bytes=profile.outside.sizes["transient_bytes"],
         lingering_bytes=profile.tied_bytes,
-        optimizer_seconds=hardware.seconds(Effort(0, _OPTIMIZER_PASSES * shard_bytes, num_kernels)),
+        optimizer_seconds=hardware.seconds(KernelCost(0, _OPTIMIZER_PASSES * shard_bytes, num_kernels)),
         num_micro_batches=num_micro_batches,
         uses_no_sync=num_micro_batches > 1,
         ranks_per_host=traffic.route.ranks_per_host,

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
 from twinshard._torch import TorchDispatchMode, mutates_arguments, tree_leaves
-from twinshard.plan.hardware import Effort
+from twinshard.plan.hardware import KernelCost
 
 # For each kind of matrix product, where its two factors are among the arguments.
 _PRODUCTS = {"mm": 0, "bmm": 0, "_grouped_mm": 0, "grouped_mm_fallback": 0, "addmm": 1, "baddbmm": 1}
@@ -25,7 +25,7 @@ class Recorder(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.phase: Hashable = None
-        self.efforts: dict[Hashable, Effort] = defaultdict(Effort)
+        self.efforts: dict[Hashable, KernelCost] = defaultdict(KernelCost)
         self._serials: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
         # What the code itself makes on the meta device, such as the shape of logits, costs nothing in training either.
         self._placeholders: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
@@ -46,7 +46,7 @@ class Recorder(TorchDispatchMode):
         name = operator.overloadpacket.__name__
         if (new or mutates_arguments(operator)) and name not in _ALLOCATIONS:
             moved = [*outputs, *(outputs if name in _LOOKUPS else inputs)]
-            effort = Effort(_flops(name, args, kwargs or {}), sum(map(_distinct_bytes, moved)), 1)
+            effort = KernelCost(_flops(name, args, kwargs or {}), sum(map(_distinct_bytes, moved)), 1)
             self.efforts[self.phase] = total(self.efforts[self.phase], effort)
         return result
 
@@ -74,8 +74,8 @@ class FusedAttentionDropout(TorchFunctionMode):
         return function(*args, **kwargs)
 
 
-def total(*efforts: Effort) -> Effort:
-    return Effort(*map(sum, zip(*efforts, strict=True)))
+def total(*efforts: KernelCost) -> KernelCost:
+    return KernelCost(*map(sum, zip(*efforts, strict=True)))
 
 
 def _tensors(value: object) -> list[torch.Tensor]:

@@ -11,7 +11,7 @@ import torch
 from twinshard.comm.messages import fp8_wire
 from twinshard.errors import TwinshardError
 from twinshard.plan.buffers import NUM_BUFFERS
-from twinshard.plan.hardware import Effort, Hardware
+from twinshard.plan.hardware import Hardware, KernelCost
 from twinshard.plan.layout import Layout, lay_out, split_into_buckets
 from twinshard.plan.network import Pattern
 from twinshard.plan.operations import Lane, Resource
@@ -19,7 +19,7 @@ from twinshard.plan.routes import HostCopy, RouteName, choose_route
 from twinshard.plan.sizes import estimate_overhead_bytes
 from twinshard.plan.steps import LinkName, Transfer
 from twinshard.plan.workload import GroupCost
-from twinshard.tuning.dry_run import Parameters
+from twinshard.tuning.dry_run import GroupShapes
 
 _FP32_BYTES = 4
 _PATTERNS: dict[str, Pattern] = {"all-to-all": "all-to-all", "all-reduce": "tree"}  # The others are rings.
@@ -59,7 +59,7 @@ class Traffic:
         self._num_hosts = {link: hardware.cluster.count_hosts(self.route.members(link)) for link in get_args(LinkName)}
         self.scratch: Counter[tuple[str, Lane]] = Counter()
 
-    def cost(self, group: Parameters) -> GroupCost:
+    def cost(self, group: GroupShapes) -> GroupCost:
         """The fields of the group's cost that do not depend on its compute."""
         size, cost = self.route.num_ranks, GroupCost(name=group.name, kind=group.kind)
         chunks = [-(-shape[0] // size) * shape[1:].numel() if shape else 1 for shape in group.shapes]
@@ -100,7 +100,7 @@ class Traffic:
         seconds = 0.0
         for step in transfer.steps:
             if moved := moved_bytes.get(step.op, step.moved_bytes):
-                seconds += self._hardware.seconds(Effort(moved_bytes=moved, num_kernels=1))
+                seconds += self._hardware.seconds(KernelCost(moved_bytes=moved, num_kernels=1))
             if step.link:
                 size, num_hosts = len(self.route.members(step.link)), self._num_hosts[step.link]
                 pattern = _PATTERNS.get(step.op, "ring")
@@ -122,7 +122,7 @@ class Traffic:
             num_channels=self._hardware.num_channels,
         )
 
-    def _with_gathers(self, cost: GroupCost, group: Parameters, layout: Layout) -> GroupCost:
+    def _with_gathers(self, cost: GroupCost, group: GroupShapes, layout: Layout) -> GroupCost:
         route, itemsize = self.route, self._dtype.itemsize
         numel = layout.shard_bytes // itemsize
         moved = {"cast": numel * (_FP32_BYTES + itemsize)}
@@ -135,7 +135,7 @@ class Traffic:
         plain, keep, read = (self.price(route.all_gather(layout, use), lanes, **moved) for use in get_args(HostCopy))
         return replace(cost, gather_seconds=plain, keep_copy_seconds=keep - plain, regather_seconds=read)
 
-    def _lanes(self, group: Parameters, kind: Literal["gather", "reduce"]) -> Sequence[Lane]:
+    def _lanes(self, group: GroupShapes, kind: Literal["gather", "reduce"]) -> Sequence[Lane]:
         """A block may come to use either of two buffers, so it counts in both of their lanes."""
         takes_turns = self.route.has_lanes and group.kind == "block"
         return [Resource(kind, number) for number in range(NUM_BUFFERS)] if takes_turns else [None]

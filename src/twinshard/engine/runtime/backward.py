@@ -49,7 +49,7 @@ class BackwardPass:
     """
 
     def __init__(self, engine: Engine) -> None:
-        self._engine, self._reduction, self._task = engine, Reduction(engine), graph_task_id()
+        self._engine, self._reduction, self.task = engine, Reduction(engine), graph_task_id()
         self._unsharded: GroupSet = frozenset()
         self._last_reduced: dict[tuple[UnshardedGroup, int], int] = {}  # A bucket's index, for each graph task.
 
@@ -57,9 +57,9 @@ class BackwardPass:
     def running(cls, engine: Engine, thread: int | None) -> Self:
         """The engine's backward pass, which begins now if there is none. `thread` made the node that asks."""
         if engine.backward is None:
-            cls(engine)._begin(engine.thread if thread is None else thread)
+            cls(engine).begin(engine.thread if thread is None else thread)
         running = cast(Self, engine.backward)
-        if thread not in (None, engine.thread) and graph_task_id() != running._task:
+        if thread not in (None, engine.thread) and graph_task_id() != running.task:
             refuse_second_thread()
         return running
 
@@ -142,7 +142,7 @@ class BackwardPass:
                 engine.free_memory()
         engine.observer.backward_ends(syncing=engine.grad_sync.reduce_scatter)
 
-    def _begin(self, thread: int) -> None:
+    def begin(self, thread: int) -> None:
         engine = self._engine
         engine.guard.begin_backward()
         # Autograd calls this back after a backward that succeeds, and drops it after one that fails.

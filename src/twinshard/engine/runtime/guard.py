@@ -1,6 +1,6 @@
 """Keeps a model to one pass at a time. Its modules hold one set of gathered weights, which threads cannot share."""
 
-import sys
+import inspect
 import threading
 import time
 from threading import get_ident
@@ -61,7 +61,7 @@ def refuse_second_thread() -> NoReturn:
 
 
 def _is_running(wanted: FrameType) -> bool:
-    frame: FrameType | None = sys._getframe()
+    frame: FrameType | None = inspect.currentframe()
     while frame is not None and frame is not wanted:
         frame = frame.f_back
     return frame is not None

@@ -41,21 +41,21 @@ class SavedTensorHooks:
 
     def __init__(self, name: str, unsharded: Mapping[int, UnshardedGroup], unshard: Callable[[GroupSet], None]) -> None:
         """`unsharded` is the engine's live table of unsharded groups, and `unshard` puts groups back in it."""
-        self._name, self._unsharded, self._unshard = name, unsharded, unshard
+        self._name, self.unsharded, self._unshard = name, unsharded, unshard
         self._groups = frozenset(unsharded)
         self._storages = {id(each.view.storage): number for number, each in unsharded.items() if each.view}
         self.on_save: Callable[[torch.Tensor], object] | None = None
         # Only the innermost hooks run, so call those of an enclosing checkpoint or offload from here.
-        self._outer = saved_tensor_hooks_in_force()
+        self.outer = saved_tensor_hooks_in_force()
         if enclosing := self.in_force(unsharded):
-            self._outer = enclosing._outer
+            self.outer = enclosing.outer
 
     @classmethod
     def in_force(cls, unsharded: Mapping[int, UnshardedGroup]) -> "SavedTensorHooks | None":
         """The innermost hooks, if they belong to the engine that has this table."""
         hooks = saved_tensor_hooks_in_force()
         owner = getattr(hooks[0], "__self__", None) if hooks else None
-        return owner if isinstance(owner, cls) and owner._unsharded is unsharded else None
+        return owner if isinstance(owner, cls) and owner.unsharded is unsharded else None
 
     @uncompiled(callees=True)
     def pack(self, tensor: torch.Tensor) -> Any:
@@ -63,11 +63,11 @@ class SavedTensorHooks:
         number = self._storages.get(id(local.untyped_storage())) if has_storage(local) else None
         if number is None and self.on_save is not None:
             self.on_save(local)
-        if self._outer is not None:
-            return self._outer[0](tensor)
+        if self.outer is not None:
+            return self.outer[0](tensor)
         if number is None or local.is_conj() or local.is_neg():
             return tensor.detach(), version_of(tensor)
-        view = self._unsharded[number].view
+        view = self.unsharded[number].view
         assert view is not None
         param = view.bucket.params[view.index_of(local)]
         geometry = (local.storage_offset(), local.shape, local.stride())
@@ -77,8 +77,8 @@ class SavedTensorHooks:
     @uncompiled(callees=True)
     def unpack(self, saved: Any) -> torch.Tensor:
         self._unshard(self._groups)
-        if self._outer is not None:
-            return self._outer[1](saved)
+        if self.outer is not None:
+            return self.outer[1](saved)
         if type(saved) is _SavedWeight:
             return self._weight(saved)
         tensor, version = saved
@@ -90,7 +90,7 @@ class SavedTensorHooks:
         return tensor
 
     def _weight(self, saved: _SavedWeight) -> torch.Tensor:
-        param, unsharded = saved.param, self._unsharded.get(saved.group)
+        param, unsharded = saved.param, self.unsharded.get(saved.group)
         if unsharded is None or unsharded.view is None:
             raise TwinshardError(f"{param.name} is whole only during forward and backward. Use twinshard.gathered().")
         if version_of(param.parameter) != saved.version:
