@@ -30,6 +30,7 @@ _NUM_ERRORS_KEY = "twinshard/num-errors"
 _POLL_SECONDS = 0.05
 _RECORD_SECONDS = 10.0
 _EXIT_SECONDS = 20
+_MAX_CPU_RANKS = 64
 # A failed rank stays this long, so that the cause is seen before the broken connections that it leaves.
 _LINGER_SECONDS = 1.0
 
@@ -59,6 +60,8 @@ def launch(function: Callable[..., Result], *args: Any, num_ranks: int | None = 
     num_ranks = num_ranks or num_gpus or 2
     if 0 < num_gpus < num_ranks:
         raise TwinshardError(f"--ranks is {num_ranks}, but this host has {num_gpus} GPUs. Use torchrun for more hosts.")
+    if num_ranks > max(num_gpus, _MAX_CPU_RANKS):
+        raise TwinshardError(f"--ranks is {num_ranks}, and the limit is {_MAX_CPU_RANKS} on a host without GPUs.")
 
     # The store has no authentication, so it listens on the loopback alone.
     listener = socket.create_server(("127.0.0.1", 0))
@@ -181,8 +184,10 @@ def _launcher_store() -> dist.Store:
 
 
 def _describe(error: Exception) -> str:
-    if isinstance(error, TwinshardError):
+    if isinstance(error, TwinshardError) or (isinstance(error, OSError) and error.filename):
         return str(error)
+    if isinstance(error, MemoryError) or "DefaultCPUAllocator" in str(error):  # torch has no type of its own for this.
+        return f"rank {os.environ['RANK']} ran out of host memory. Choose a smaller model or batch. {error}"
     if isinstance(error, RuntimeError) and "by peer" in str(error):  # Gloo has no type of its own for this.
         return f"rank {os.environ['RANK']} lost its connection to another rank. See that rank's log. Gloo says: {error}"
     return f"rank {os.environ['RANK']} failed:\n{traceback.format_exc().rstrip()}"

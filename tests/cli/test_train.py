@@ -23,6 +23,7 @@ from twinshard.cli.main import main
 from twinshard.cli.train import parse
 from twinshard.data import Corpus, RowOrder
 from twinshard.data.tokens import byte_tokenizer
+from twinshard.errors import RankMismatchError
 from twinshard.train import loop
 from twinshard.train.folder import RunFolder
 
@@ -217,6 +218,19 @@ def test_a_different_run_is_refused_and_nothing_changes(inputs, tmp_path):
     assert metrics(out, "step", "lr")[4:] == [[5, 0.5], [6, 0.5]]
 
 
+def _resume_without_a_peer(argv):
+    with mock.patch("twinshard.load", side_effect=RankMismatchError("A rank has died")):
+        return _train(argv)
+
+
+def test_only_a_damaged_checkpoint_should_be_moved_away(inputs, tmp_path):
+    argv = options(inputs, tmp_path, "--steps", 1)
+    run(2, _train, argv)
+    assert run(2, _resume_without_a_peer, argv) == ["A rank has died"] * 2
+    next((tmp_path / "checkpoints" / "step-1").glob("*.distcp")).write_bytes(b"")
+    assert all(f"move {tmp_path}/checkpoints/step-1 away" in error for error in run(2, _train, argv))
+
+
 def test_a_folder_that_is_not_ours_or_is_in_use_is_refused(tmp_path, monkeypatch):
     (tmp_path / "config.yaml").write_text("mine")
     with pytest.raises(TwinshardError, match="not a run's folder"):
@@ -275,6 +289,7 @@ def test_lora_resumes_and_leaves_an_adapter_that_peft_loads(inputs, tmp_path):
         ({"model_type": "llama", "vocab_size": 100}, [], "the tokenizer has 257 tokens"),
         ({"model_type": "llama", "max_position_embeddings": 64}, [], "limit of 64 positions"),
         ({"model_type": "llama"}, ["--lora-rank", 2], "needs trained weights"),
+        ({"model_type": "llama"}, ["--batch-size", 10**9], "the limit is 958698"),
         ({"model_type": "llama"}, ["--tokenizer", "."], "tokenizer"),
         ({"model_type": "llama"}, ["--data", "missing.txt"], "no data at"),
     ],

@@ -88,8 +88,11 @@ def test_ways_of_saving_give_the_same_tokens(tmp_path, name, content):
         ("a.txt.gz", gzip.compress(b"some text")[:-9], r"cannot read .*a\.txt\.gz"),
         ("a.csv", "text\nx\n", "is a table"),
         ("a.txt", " \n", "no text to train on"),
+        ("a.jsonl", '{"text": "ok"}\n{"text": ' + "[" * 10**5, "line 2: .*nested more than 64 levels deep, column 73"),
+        ("a.jsonl", lines({"messages": CHAT * 401}), "line 1: the limit for a chat is 2,000 messages"),
+        ("a.jsonl", lines({"messages": [CHAT[2] | {"content": "y" * 2**21}]}), "line 1: .* limit is 1 to 2,097,152"),
     ],
-    ids=range(12),
+    ids=range(15),
 )
 def test_bad_data_is_named_and_leaves_no_cache(tmp_path, name, content, message):
     with pytest.raises(TwinshardError, match=message):
@@ -97,14 +100,34 @@ def test_bad_data_is_named_and_leaves_no_cache(tmp_path, name, content, message)
     assert not list((tmp_path / "cache").iterdir())
 
 
-def test_a_long_file_gets_the_tokens_of_the_whole(tmp_path, monkeypatch):
+def test_a_line_past_the_limit_is_refused_unread(tmp_path, monkeypatch):
+    monkeypatch.setattr(records, "_MAX_LINE_CHARS", 1000)
+    (tmp_path / "a.jsonl").write_text(lines({"text": "ok"}, {"text": "x" * 10**7}))
+    tracemalloc.start()
+    with pytest.raises(TwinshardError, match=r"a\.jsonl, line 2: the limit for a line is 1,000 characters"):
+        list(records.read([str(tmp_path / "a.jsonl")], "text"))
+    peak_bytes = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak_bytes < 10**6
+
+
+def test_brackets_in_a_string_are_not_nesting(tmp_path):
+    text = '\\"[{' * 99
+    assert targets(pack(tmp_path, {"a.jsonl": lines({"text": text})})) == [*text.encode()[1:], 256]
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.jsonl"])
+def test_a_long_file_gets_the_tokens_of_the_whole(tmp_path, monkeypatch, name):
     text = "".join(f"word{n * n % 17} {'and  ' * (n % 3)}{chr(10) * (n % 5 == 0)}" for n in range(400))
     backend = Tokenizer(models.BPE())
     backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])  # as Llama 2
     backend.train_from_iterator(text.split(" "), trainers.BpeTrainer(special_tokens=["</s>"], show_progress=False))
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>")
     monkeypatch.setattr(records, "_PIECE_CHARS", 101)
-    assert targets(pack(tmp_path, {"a.txt": text}, tokenizer=tokenizer)) == [*tokenizer(text)["input_ids"][1:], 0]
+    monkeypatch.setattr(records, "_MAX_WHOLE_CHARS", 101)
+    files = {name: text if name == "a.txt" else lines({"text": text})}
+    assert targets(pack(tmp_path, files, tokenizer=tokenizer)) == [*tokenizer(text)["input_ids"][1:], 0]
+    assert len(list(records.read([str(tmp_path / name)], "text"))) > 20
 
 
 @pytest.mark.parametrize(

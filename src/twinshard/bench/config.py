@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from twinshard.errors import TwinshardError
-from twinshard.fields import PATH, SIZE, TEXT, Reader, one_of, option
+from twinshard.fields import PATH, RANKS, SIZE, TEXT, Reader, one_of, option
 from twinshard.plan.job import JobConfig
 from twinshard.plan.shapes import SHAPES
 from twinshard.plan.sizes import parse_budget
@@ -30,15 +30,16 @@ class BenchConfig(JobConfig):
     dtype: str | None = option(None, _DTYPE, "of compute; default: bfloat16 on GPUs and when emulating")
     peer_reduce_dtype: str = option("float32", _DTYPE, "of FSDP's reduce-scatter")
     register_buffers: bool = option(False, None, "twinshard registers its buffers with NCCL")
-    ranks: int | None = option(None, SIZE, "processes to start; default: every GPU, else 2")
+    ranks: int | None = option(None, RANKS, "processes to start; default: every GPU, else 2")
     rounds: int | None = option(None, SIZE, "trials of each contender; default: 3, emulated 1")
     steps: int | None = option(None, SIZE, "timed steps in a trial; default: 4, emulated 2")
     warm_up: int | None = option(None, SIZE, "steps before those; default: 2, with a budget 4")
     json: Path | None = option(None, PATH, "also write the results there")
-    emulate: int | bool | None = option(None, SIZE, f"one of N ranks; alone: {_USUAL_JOBS_TEXT}", alone=True)
+    emulate: int | bool | None = option(None, RANKS, f"one of N ranks; alone: {_USUAL_JOBS_TEXT}", alone=True)
     fit: str | None = option(None, TEXT, "emulate each one's best settings in this; default: up to 80GiB of a GPU")
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         for size in filter(None, (self.memory_budget, self.fit)):
             parse_budget(size, device_bytes=1)
         if (out := self.json) and (out.is_dir() or not os.access(out if out.exists() else out.parent, os.W_OK)):

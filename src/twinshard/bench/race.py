@@ -22,7 +22,7 @@ from twinshard.engine.params.blocks import find_blocks
 from twinshard.errors import TwinshardError
 from twinshard.launch import check_num_ranks
 from twinshard.plan.choices import Plan
-from twinshard.tuning.configs import find_shape
+from twinshard.tuning.configs import explained, find_shape
 from twinshard.tuning.models import blank
 
 _TWINSHARD_OPTIONS = ("memory_budget", "route", "reduce_dtype", "gather_dtype", "register_buffers")
@@ -60,7 +60,8 @@ class Benchmark:
         self.dtype = getattr(torch, config.dtype or ("bfloat16" if on_gpu or config.emulate else "float32"))
         given = {name: value for name in _TWINSHARD_OPTIONS if (value := getattr(config, name))}
         self.options = {name: getattr(torch, value) if "dtype" in name else value for name, value in given.items()}
-        sample = self.blank_model()
+        with explained(f"build the model {self.name}"):
+            sample = self.blank_model()
         blocks = find_blocks(sample)
         self.num_blocks = len(blocks)
         self.num_parameters = sum(parameter.numel() for parameter in sample.parameters())

@@ -26,7 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     name = parser.parse_args(argv[:1]).name
     try:
         return importlib.import_module(f"twinshard.cli.{name}").main(argv[1:]) or 0
-    except TwinshardError as error:
+    except (TwinshardError, OSError) as error:
         print(printable(f"twinshard {name}: {error}"), file=sys.stderr)
         return 1
     except KeyboardInterrupt:

@@ -10,6 +10,7 @@ import yaml
 
 from twinshard.errors import TwinshardError
 from twinshard.fields import REQUIRED, SWITCH
+from twinshard.limits import read_small_file
 
 Config = TypeVar("Config")
 Field = dataclasses.Field[Any]
@@ -80,15 +81,21 @@ def _read(field: Field, text: str | list[str] | bool) -> Any:
 def _read_yaml(path: str, fields: dict[str, Field], command: str) -> dict[Any, Any]:
     # Unlike values, nodes know their line, keep a repeated key, and leave `1e-4` to the option's own reader.
     try:
-        with open(path, "rb") as file:
-            root = yaml.compose(file, yaml.SafeLoader)
-    except (OSError, yaml.YAMLError) as error:
+        loader = yaml.SafeLoader(read_small_file(path, max_mib=1))
+        loader.name = path
+        root = loader.get_single_node()
+    except RecursionError:
+        raise TwinshardError(f"{path}, line {loader.line + 1}: nested too deeply. Give a value, or one list.") from None
+    except (OSError, ValueError, OverflowError, yaml.YAMLError) as error:
         raise TwinshardError(f"cannot read the options in {path}: {error}") from None
     if root is not None and not isinstance(root, yaml.MappingNode):
         raise TwinshardError(f"{path} should hold options, as in `steps: 100`. Pass data with --data.")
     values = {}
     for key, node in root.value if root else ():
-        name, place = str(key.value).replace("-", "_"), f"{path}, line {key.start_mark.line + 1}"
+        place = f"{path}, line {key.start_mark.line + 1}"
+        if not isinstance(key, yaml.ScalarNode):  # Through aliases, a short key could take gigabytes to print.
+            raise TwinshardError(f"{place}: a key should be the name of an option. See `{command} --help`.")
+        name = key.value.replace("-", "_")
         if name not in fields:
             guess = "".join(f" Did you mean {close}?" for close in difflib.get_close_matches(name, fields, 1))
             raise TwinshardError(f"{place}: unknown key {key.value!r}.{guess} See `{command} --help`.")

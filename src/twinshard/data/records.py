@@ -6,16 +6,20 @@ import json
 import os
 import re
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
 from twinshard.errors import TwinshardError
+from twinshard.limits import parse_json
 
 DATASET_PREFIX = "hf:"
 _PIECE_CHARS = 1 << 16
 _CONTEXT_CHARS = 64
+_MAX_WHOLE_CHARS = 1 << 20  # A tokenizer needs over 100 bytes for each character, so a longer text is cut into pieces.
+_MAX_LINE_CHARS = 1 << 25
+_MAX_MESSAGES = 2000  # Finding the replies renders the chat up to each of them, which takes quadratic time.
 _JSON_LINES = {".jsonl", ".ndjson", ".json"}
 _TABLES = {".csv", ".tsv", ".parquet", ".arrow"}
 _ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -99,10 +103,19 @@ def _check_encoding(text: str, source: str, line: int) -> None:
 
 
 def _read_text(file: IO[str], source: str) -> Iterator[Text]:
-    held, before, line = "", "", 1
-    while more := file.read(_PIECE_CHARS):
-        _check_encoding(more, source, line)
-        line += more.count("\n")
+    def chunks(line: int = 1) -> Iterator[str]:
+        while more := file.read(_PIECE_CHARS):
+            _check_encoding(more, source, line)
+            line += more.count("\n")
+            yield more
+
+    return _pieces(chunks())
+
+
+def _pieces(chunks: Iterable[str]) -> Iterator[Text]:
+    """Cut one document anew, between words."""
+    held, before = "", ""
+    for more in chunks:
         held += more
         if len(held) >= _PIECE_CHARS:
             cut = next((found.end() for pattern in _LAST_BREAK if (found := pattern.match(held))), len(held) - 1)
@@ -113,14 +126,19 @@ def _read_text(file: IO[str], source: str) -> Iterator[Text]:
 
 
 def _read_lines(file: IO[str], source: str, text_field: str) -> Iterator[Text | Chat]:
-    for number, line in enumerate(file, 1):
+    for number, line in enumerate(iter(lambda: file.readline(_MAX_LINE_CHARS + 1), ""), 1):
+        place = f"{source}, line {number}"
+        if len(line) > _MAX_LINE_CHARS:
+            raise TwinshardError(
+                f"{place}: the limit for a line is {_MAX_LINE_CHARS:,} characters. "
+                "Put one object on each line, and a longer document in a .txt file."
+            )
         _check_encoding(line, source, number)
         if not line.strip():
             continue
-        place = f"{source}, line {number}"
         try:
-            record = json.loads(line.removeprefix("\ufeff"))  # Files joined by `cat` keep their byte-order marks.
-        except (ValueError, RecursionError) as error:
+            record = parse_json(line.removeprefix("\ufeff"))  # Files joined by `cat` keep their byte-order marks.
+        except ValueError as error:
             problem = f"{error.msg}, column {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else error
             raise TwinshardError(f"{place}: not valid JSON ({problem}). Put one object on each line.") from None
         yield from _read_record(record, place, text_field)
@@ -147,13 +165,15 @@ def _read_record(record: Any, place: str, text_field: str) -> Iterator[Text | Ch
         yield Chat(_checked_messages(record["messages"], place), record.get("tools"), place)
     elif isinstance(text := record.get(text_field), str):
         check_characters(text, place)
-        if text.strip():
+        if len(text) > _MAX_WHOLE_CHARS:
+            yield from _pieces(text[start : start + _PIECE_CHARS] for start in range(0, len(text), _PIECE_CHARS))
+        elif text.strip():
             yield Text(text)
     elif text_field in record:
         raise TwinshardError(f"{place}: {text_field!r} should be a string, and is {str(text)[:40]}.")
     else:
         raise TwinshardError(
-            f"{place}: expected {text_field!r} or 'messages', found {list(record)}. --text-field names another field."
+            f"{place}: expected {text_field!r} or 'messages', found {[*record][:20]}. --text-field names another field."
         )
 
 
@@ -166,6 +186,8 @@ def check_characters(text: str, place: str) -> None:
 def _checked_messages(messages: Any, place: str) -> list[dict[str, Any]]:
     if not isinstance(messages, list) or not all(isinstance(message, dict) for message in messages):
         raise TwinshardError(f"{place}: 'messages' should be a list of objects with a 'role' and a 'content'.")
+    if len(messages) > _MAX_MESSAGES:
+        raise TwinshardError(f"{place}: the limit for a chat is {_MAX_MESSAGES:,} messages. Split it, or remove it.")
     for number, message in enumerate(messages, 1):
         if (role := message.get("role")) not in _ROLES:
             raise TwinshardError(f"{place}: message {number} has the role {role!r}. Use one of {', '.join(_ROLES)}.")

@@ -22,6 +22,7 @@ PLAIN_CHAT_TEMPLATE = (
 )
 BYTES = "bytes"
 _BATCH_CHARS = 1 << 20
+_MAX_CHAT_CHARS = 1 << 21  # A chat is tokenised whole, at over 100 bytes for each character.
 
 
 @dataclass
@@ -92,6 +93,11 @@ def _tokenise_chat(chat: Chat, tokenizer: Any) -> Tokens:
             raise TwinshardError(f"{chat.place}: the chat template refuses this chat: {error}") from None
 
     whole = render(chat.messages)
+    if not 0 < len(whole) <= _MAX_CHAT_CHARS:
+        raise TwinshardError(
+            f"{chat.place}: the template makes {len(whole):,} characters of this chat, and the limit is "
+            f"1 to {_MAX_CHAT_CHARS:,}. Split the chat, or remove it."
+        )
     check_characters(whole, chat.place)
     options = {"return_offsets_mapping": True, "verbose": False}
     if re.search(r"\{%-?\s*generation\s*-?%\}", template):  # The template marks its replies itself.

@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Any, get_args
 
 from twinshard.errors import TwinshardError
-from twinshard.fields import COUNT, PATH, POSITIVE, REQUIRED, SIZE, TEXT, Reader, one_of, option
+from twinshard.fields import COUNT, PATH, POSITIVE, RANKS, REQUIRED, SIZE, TEXT, TOKENS, Reader, one_of, option, whole
 from twinshard.plan.choices import BlockPlan, Plan
 from twinshard.plan.hardware import GPUS, MATMUL_EFFICIENCY
 from twinshard.plan.network import Cluster
 from twinshard.plan.routes import RouteName
 from twinshard.plan.shapes import SHAPES
 
+_MAX_MICRO_BATCH_TOKENS = 2**24
 _BLOCKS = Reader(lambda text: text if text == "all" else COUNT(text), str, "a number of blocks or 'all'", "N")
 
 
@@ -36,9 +37,9 @@ class BlockCounts:
 class JobConfig:
     """The options that mean the same to both commands."""
 
-    tokens: int | None = option(None, SIZE, "in a sequence; default: 2048, or 256 racing on CPUs", heading="the step")
+    tokens: int | None = option(None, TOKENS, "in a sequence; default: 2048, or 256 racing on CPUs", heading="the step")
     sequences: int = option(1, SIZE, "in one rank's micro-batch")
-    accumulate: int = option(1, SIZE, "micro-batches in a step")
+    accumulate: int = option(1, whole(1, 4096), "micro-batches in a step")
 
     recompute: int | str | None = option(None, _BLOCKS, "recompute activations", heading="by hand: blocks, or 'all'")
     resident: int | str | None = option(None, _BLOCKS, "keep their weights unsharded")
@@ -49,11 +50,15 @@ class JobConfig:
     gather_dtype: str | None = option(None, one_of("float8_e4m3fn"), "the blocks' matrices travel in it")
     memory_budget: str | None = option(None, TEXT, "a size such as 70GiB, a fraction, or auto, which `plan` assumes")
 
-    ranks_per_host: int | None = option(None, SIZE, "default: 8, or as launched", heading="the modelled network")
+    ranks_per_host: int | None = option(None, RANKS, "default: 8, or as launched", heading="the modelled network")
     host_gbps: float | None = option(None, POSITIVE, f"Gbit/s for a whole host; default: {Cluster.host_gbps:g}")
     host_us: float | None = option(None, POSITIVE, f"microseconds a hop; default: {Cluster.host_us:g}")
     fabric_gbps: float | None = option(None, POSITIVE, "one GPU's link within a host; default: 0.8 of its best")
     fabric_us: float | None = option(None, POSITIVE, f"a hop within a host; default: {Cluster.fabric_us:g}")
+
+    def __post_init__(self) -> None:
+        if self.sequences * (self.tokens or 2048) > _MAX_MICRO_BATCH_TOKENS:
+            raise TwinshardError(f"--sequences times --tokens is limited to {_MAX_MICRO_BATCH_TOKENS:,}. Lower one.")
 
     @property
     def is_by_hand(self) -> bool:
@@ -80,10 +85,10 @@ class PlanConfig(JobConfig):
     """Predict the memory and step time of a job, without a GPU or weights."""
 
     model: str = option(REQUIRED, TEXT, f"{', '.join(SHAPES)}, or a transformers config, folder or hub name")
-    gpus: int = option(8, SIZE, "in all", heading="the job")
+    gpus: int = option(8, RANKS, "in all", heading="the job")
     gpu: str = option("h100", one_of(*GPUS), "the card")
     tflops: float | None = option(None, POSITIVE, f"in matrix products; default: {MATMUL_EFFICIENCY} of the peak")
-    replicas: int = option(1, SIZE, "of a (replicate, shard) mesh, as in HSDP")
+    replicas: int = option(1, RANKS, "of a (replicate, shard) mesh, as in HSDP")
     whole_logits: bool = option(False, None, "the model's stock loss, rather than the chunked one")
     plan: Path | None = option(None, PATH, "by hand: a saved plan")
 
@@ -92,6 +97,7 @@ class PlanConfig(JobConfig):
     save_plan: Path | None = option(None, PATH, "for shard(model, plan=FILE)")
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.plan and self.is_by_hand:
             raise TwinshardError("--plan and the counts of blocks are two ways to give one plan. Pass only one.")
         if self.picture and self.picture.suffix.lower() not in (".png", ".svg", ".pdf"):

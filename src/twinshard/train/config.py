@@ -7,7 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from twinshard import fields
 from twinshard.fields import AMOUNT, COUNT, FRACTION, NAME, PATH, POSITIVE, REQUIRED, SIZE, SWITCH, TEXT, one_of, option
+
+# Waits are counted in milliseconds, in 32 bits.
+_SECONDS = fields.Reader(float, lambda value: 1 <= value <= 1e6, "a number of seconds from 1 to 1e6")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,7 +25,7 @@ class TrainConfig:
     model: str | None = option(None, NAME, "a hub name, a folder or a config .json; default: a tiny Llama")
     from_scratch: bool = option(False, SWITCH, "take only the shape of the model, with new weights")
     tokenizer: str | None = option(None, NAME, "a hub name, a folder or 'bytes'; default: the model's", free=True)
-    lora_rank: int = option(0, COUNT, "train LoRA adapters of this rank, and freeze the rest")
+    lora_rank: int = option(0, fields.whole(0, 2**14), "train LoRA adapters of this rank, and freeze the rest")
     lora_alpha: int | None = option(None, SIZE, "LoRA's scale; default: twice the rank")
     lora_targets: tuple[str, ...] = option((), TEXT, "modules to adapt; default: all linear layers but the head")
 
@@ -31,7 +35,7 @@ class TrainConfig:
     validation_fraction: float = option(0.02, FRACTION, "the share of rows held out, up to 512 rows")
     text_field: str = option("text", TEXT, "the field of a record that holds its text", free=True)
     chat_template: str | None = option(None, NAME, "a Jinja file; default: the tokenizer's template", free=True)
-    seq_len: int | None = option(None, SIZE, "tokens in a row; default: 2048, or the model's limit")
+    seq_len: int | None = option(None, fields.TOKENS, "tokens in a row; default: 2048, or the model's limit")
     isolate_documents: bool = option(True, SWITCH, "documents that share a row do not attend to each other")
     token_cache: str | None = option(None, NAME, "a folder for tokenised data; default: OUT/tokens", free=True)
 
@@ -45,10 +49,10 @@ class TrainConfig:
     weight_decay: float = option(0.1, AMOUNT, "AdamW's decay of matrices")
     beta2: float = option(0.95, FRACTION, "AdamW's second beta")
     clip: float = option(1.0, AMOUNT, "the largest gradient norm; 0 turns clipping off")
-    seed: int = option(0, COUNT, "seeds the weights, the order of the rows and dropout")
+    seed: int = option(0, fields.whole(0, 2**64 - 1), "seeds the weights, the order of the rows and dropout")
 
-    ranks: int | None = option(None, SIZE, "processes to start; default: every GPU, else 2", free=True)
-    timeout: float | None = option(None, POSITIVE, "seconds to wait for other ranks; default: torch's", free=True)
+    ranks: int | None = option(None, fields.RANKS, "processes to start; default: every GPU, else 2", free=True)
+    timeout: float | None = option(None, _SECONDS, "seconds to wait for other ranks; default: torch's", free=True)
     micro_batch_size: int | None = option(None, SIZE, "rows in one forward; default: 2048 tokens", free=True)
     dtype: str | None = option(None, one_of("bfloat16", "float32"), "of compute; default: bfloat16 on GPUs")
     memory_budget: str = option("auto", TEXT, "for one rank: auto, a size like 70GiB, a fraction, none", free=True)

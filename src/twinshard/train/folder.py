@@ -15,6 +15,7 @@ import yaml
 from twinshard.checkpoint import find_checkpoints
 from twinshard.data.corpus import digest
 from twinshard.errors import TwinshardError
+from twinshard.limits import read_json
 from twinshard.train.config import TrainConfig
 
 _OURS = ("metrics.jsonl", "config.yaml", "checkpoints", "tokenizer", "tokens", "adapter", "tensorboard", "loss.png")
@@ -66,7 +67,7 @@ class RunFolder:
     def recorded_identity(self) -> dict[str, Any]:
         """The identity of the run that is here. A run that never took a step has none."""
         try:
-            identity = json.loads(self.marker.read_bytes())["identity"]
+            identity = read_json(self.marker)["identity"]
         except (ValueError, KeyError, TypeError):
             raise TwinshardError(f"{self.marker} was not written by twinshard. Choose a new --out.") from None
         return identity if self.saved_steps() or (self.metrics.exists() and self.metrics.stat().st_size) else {}

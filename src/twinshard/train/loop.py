@@ -90,6 +90,8 @@ class TrainingLoop:
             try:
                 extra = twinshard.load(self.folder.checkpoint(step), self.model, self.optimizer)
             except TwinshardError as error:
+                if "is damaged" not in str(error):  # A rank that died or ran out of memory is no fault of the files.
+                    raise
                 remedy = f"To resume from an earlier step, move {self.folder.checkpoint(step)} away."
                 raise TwinshardError(f"{error}\n{remedy}") from None
             self.step, self.position = extra["step"], extra["position"]

@@ -18,9 +18,12 @@ import twinshard
 from twinshard.data.tokens import BYTES, byte_tokenizer
 from twinshard.errors import TwinshardError
 from twinshard.hf.loss import chunked_loss
+from twinshard.limits import read_small_file
 from twinshard.train.config import TrainConfig
 from twinshard.tuning.configs import explained, read_config
 
+_MAX_STEP_TOKENS = 2**25  # A rank holds its share of a step in host memory, at 24 bytes for each token.
+_MAX_STEP_ROWS = 2**20
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "vocab.json")
 
 
@@ -94,7 +97,8 @@ def _find_tokenizer(config: TrainConfig, default: str | None) -> Any:
         raise TwinshardError(f"the tokenizer {name} has no eos_token to end documents with. Set one, and save it.")
     if config.chat_template:
         with explained(f"read the chat template {config.chat_template}"):
-            tokenizer.chat_template = Path(config.chat_template).read_text(encoding="utf-8-sig")
+            template = read_small_file(config.chat_template, max_mib=1).decode("utf-8-sig")
+        tokenizer.chat_template = template.replace("\r\n", "\n")
     return tokenizer
 
 
@@ -105,6 +109,8 @@ def resolve(config: TrainConfig, spec: ModelSpec, *, device: torch.device, num_r
     seq_len = config.seq_len or (128 if is_tiny else min(2048, limit or 2048))
     if not 2 <= seq_len <= (limit or seq_len):
         raise TwinshardError(f"--seq-len is {seq_len}. Choose from 2 to the model's limit of {limit} positions.")
+    if (config.batch_size or 0) > (most := min(_MAX_STEP_ROWS, _MAX_STEP_TOKENS * num_ranks // seq_len)):
+        raise TwinshardError(f"--batch-size is {config.batch_size}, and the limit is {most} for these rows and ranks.")
     if config.lora_rank and not spec.is_pretrained:
         raise TwinshardError("LoRA freezes the model, so it needs trained weights. Pass a pretrained --model.")
     for extra, wanted in (("peft", config.lora_rank), ("tensorboard", config.tensorboard)):
@@ -152,7 +158,7 @@ def build_model(config: TrainConfig, spec: ModelSpec) -> Any:
 
 
 def _budget(text: str) -> str | float | None:
-    with contextlib.suppress(ValueError):
+    with contextlib.suppress(ValueError, OverflowError):
         return int(number) if (number := float(text)) > 1 else number
     return None if text == "none" else text
 

@@ -1,8 +1,8 @@
 """Reads the transformers config of the model that a command names. No weights are read."""
 
 import contextlib
-import json
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,8 +10,10 @@ from typing import Any
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, LlamaConfig
 
 from twinshard.errors import TwinshardError
+from twinshard.limits import read_json
 from twinshard.plan.shapes import SHAPES, llama
 
+_MAX_COUNT = 1024
 # The benchmark's defaults: 57 million parameters for two CPU cores, and 1.1 billion for GPUs.
 _NAMED_SHAPES = SHAPES | {
     "small": llama(layers=8, hidden=768, intermediate=2048, heads=12, key_value_heads=4, vocab=4096),
@@ -34,10 +36,20 @@ def read_config(name: str, remedy: str = "") -> tuple[Any, dict[str, Any] | None
     with explained(f"read the model {name}", remedy):
         if not (path.exists() or name.endswith((".json", os.sep)) or name.startswith((".", os.sep))):
             return AutoConfig.from_pretrained(name, trust_remote_code=False), None
-        content = json.loads((path / "config.json" if path.is_dir() else path).read_bytes())
+        content = read_json(path / "config.json" if path.is_dir() else path)
         if not isinstance(content, dict) or "model_type" not in content:
             raise ValueError("it is not a transformers config, because it has no 'model_type'.")
+        _check_counts(content)
         return AutoConfig.for_model(**content), content
+
+
+def _check_counts(content: dict[str, Any]) -> None:
+    """transformers makes a Python object for each layer, expert or label, even for a model without weights."""
+    for key, value in content.items():
+        if isinstance(value, dict):
+            _check_counts(value)
+        elif isinstance(value, int) and value > _MAX_COUNT and re.search(r"(layers?|blocks|experts|labels)$", key):
+            raise ValueError(f"{key} is {value}, and the limit is {_MAX_COUNT}.")
 
 
 def find_shape(name: str) -> Any:
