@@ -30,6 +30,7 @@ class Grid(NamedTuple):
 class Message:
     """Large parameters travel from and to their own slots. The others go through `stage`, packed by rank.
 
+    A parameter that is not sharded by rows goes through the stage too, and is reordered on its way in and out.
     It owns views only. They are valid until the transport replaces its scratch memory, of which `stage` is a part.
     """
 
@@ -61,6 +62,7 @@ class Message:
         rows, itemsize = zip([*starts, 0], layout.rows(), strict=False), dtypes[0].itemsize
         self.spans = [slice(start // itemsize, (start + size) // itemsize) for start, size in rows]
         self._shaped: list[torch.Tensor] | None = None
+        self._reorders = any(slot.interleaved for slot in layout.slots)
 
     @cached_property
     def places(self) -> Places:
@@ -81,19 +83,35 @@ class Message:
         foreach_copy_(self._shaped, shards)
 
     def pack(self) -> None:
-        """Copy the packed slots into the stage. On CUDA that is one kernel."""
-        if self._packed:
+        """Copy the packed slots into the stage. On CUDA that is one kernel, unless some are reordered."""
+        if self._reorders:
+            foreach_copy_(*reversed(self._pairs))
+        elif self._packed:
             stage, columns, _ = self._columns
             torch.cat(columns, 2, out=stage)
 
     def unpack(self) -> None:
-        """Copy the stage into the packed slots. On CUDA that is one kernel, unless the ranks must change order."""
-        if self._packed:
+        """Copy the stage into the packed slots. On CUDA that is one kernel, unless anything changes order."""
+        if self._reorders:
+            foreach_copy_(*self._pairs)
+        elif self._packed:
             stage, columns, widths = self._columns
             if self.grid.ranks_per_host == 1:
                 torch.split_with_sizes_copy(stage, widths, 2, out=columns)
             else:  # CUDA's kernel for a split would ignore that the columns are transposed
                 foreach_copy_(columns, stage.split(widths, 2))
+
+    @cached_property
+    def _pairs(self) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+        """Views of the packed slots, and the matching views of the stage, as the widest words that fit."""
+        in_slots, in_stage = [], []
+        for slot in self.layout.slots:
+            if slot.packed and slot.chunk_bytes:
+                word = widest_word(*(slot.interleaved[1:] if slot.interleaved else [slot.chunk_bytes]))
+                for own, staged in _matching(self.memory, slot, _staged(self.stage, slot).view(word)):
+                    in_slots.append(own)
+                    in_stage.append(staged)
+        return in_slots, in_stage
 
     @cached_property
     def _columns(self) -> tuple[torch.Tensor, list[torch.Tensor], list[int]]:
@@ -119,6 +137,32 @@ def _chunks(memory: torch.Tensor, slot: Slot, grid: Grid) -> torch.Tensor:
 def _staged(stage: torch.Tensor, slot: Slot) -> torch.Tensor:
     """The same in the stage."""
     return stage[:, :, slot.shard_offset_bytes :][:, :, : slot.chunk_bytes].transpose(0, 1)
+
+
+def _matching(
+    memory: torch.Tensor, slot: Slot, chunks: torch.Tensor, dtype: torch.dtype | None = None
+) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    """Pair views of a slot, as `dtype` or the dtype of `chunks`, with the views of `chunks` that have the same values.
+
+    `chunks` has a flat chunk for each host and local rank. There is one pair, unless the last ranks hold less.
+    """
+    dtype, (num_hosts, ranks_per_host, _) = dtype or chunks.dtype, chunks.shape
+    num_lines, line_bytes, width_bytes = slot.interleaved or (
+        1,
+        num_hosts * ranks_per_host * slot.chunk_bytes,
+        slot.chunk_bytes,
+    )
+    lines = memory[slot.offset_bytes :][: num_lines * line_bytes].view(dtype).view(num_lines, -1)
+    width = width_bytes // dtype.itemsize
+    host, rest = divmod(lines.shape[1], ranks_per_host * width)
+    rank, last_width = divmod(rest, width)
+    # The hosts whose chunks are all full, the full chunks of the next host, and the one chunk that is narrower.
+    parts = (chunks[:host], width), (chunks[host : host + 1, :rank], width)
+    for part, size in (*parts, (chunks[host : host + 1, rank : rank + 1], last_width)):
+        shape = (*part.shape[:2], size)
+        if numel := math.prod(shape):
+            own, lines = lines[:, :numel].unflatten(1, shape).permute(1, 2, 0, 3), lines[:, numel:]
+            yield own, part[:, :, : num_lines * size].unflatten(2, (num_lines, size))
 
 
 def fp8_wire(layout: Layout, dtypes: Sequence[torch.dtype], lossy: Sequence[bool], num_ranks: int) -> Layout:
@@ -147,21 +191,25 @@ class Fp8Message(Message):
         self.stage = stage.view(ranks_per_host, num_hosts, wire.pack_bytes)
         self.memory, self.transfers, self._segments = memory, {}, [self.stage[local_rank]]
         self._parts = [
-            (_chunks(memory, slot, grid).view(-1).view(dtype).view(*grid[:2], -1), _staged(self.stage, sent), is_lossy)
+            (slot, dtype, _staged(self.stage, sent), is_lossy)
             for slot, sent, dtype, is_lossy in zip(layout.slots, wire.slots, dtypes, lossy, strict=True)
         ]
 
     def fill(self, shards: Sequence[torch.Tensor]) -> None:
-        for (slot, staged, lossy), shard in zip(self._parts, shards, strict=True):
+        for (_, dtype, staged, lossy), shard in zip(self._parts, shards, strict=True):
             own = staged[self.grid.host, self.grid.local_rank]
             if lossy:
                 _encode(shard, own)
             else:
-                own.view(slot.dtype)[: shard.numel()].copy_(shard.view(-1))
+                own.view(dtype)[: shard.numel()].copy_(shard.reshape(-1))
 
     def unpack(self) -> None:
-        for slot, staged, lossy in self._parts:
-            slot.copy_(_decode(staged)[..., : slot.shape[-1]] if lossy else staged.view(slot.dtype))
+        for slot, dtype, staged, lossy in self._parts:
+            if slot.chunk_bytes:
+                for own, values in _matching(
+                    self.memory, slot, _decode(staged) if lossy else staged.view(dtype), dtype
+                ):
+                    own.copy_(values)
 
 
 def packed_chunks(
@@ -188,7 +236,7 @@ def _encoded_bytes(numel: int) -> int:
 def _encode(shard: torch.Tensor, encoded: torch.Tensor) -> None:
     codes, scales = _split(encoded)
     blocks = torch.zeros(codes.shape, dtype=torch.float32, device=codes.device)
-    blocks.view(-1)[: shard.numel()].copy_(shard.view(-1), non_blocking=True)
+    blocks.view(-1)[: shard.numel()].copy_(shard.reshape(-1), non_blocking=True)
     scales.copy_(blocks.abs().amax(-1, keepdim=True).clamp_min(1e-30) / torch.finfo(_FP8).max)
     codes.copy_(blocks / scales)
 

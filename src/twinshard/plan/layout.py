@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
+from twinshard.plan.placement import Chunking
+
 # Matrix kernels and NCCL are fastest on these boundaries.
 SLOT_ALIGNMENT_BYTES = 256
 CHUNK_ALIGNMENT_BYTES = 16
@@ -16,12 +18,13 @@ def round_up(size: int, multiple: int) -> int:
 
 @dataclass(frozen=True)
 class Slot:
-    """One parameter: an equal chunk for each rank, end to end, so that together they are the whole tensor."""
+    """One parameter: the whole tensor, with room for an equal chunk for each rank. As a rule they lie end to end."""
 
     offset_bytes: int
     chunk_bytes: int
     shard_offset_bytes: int  # where the chunk lies among one rank's chunks
     packed: bool  # travels in the group's one shared message rather than in its own
+    interleaved: Chunking | None = None  # in bytes, if the chunks do not lie end to end
 
 
 @dataclass(frozen=True)
@@ -39,10 +42,15 @@ class Layout:
         return tuple(filter(None, sizes))
 
 
-def lay_out(chunks_bytes: Sequence[int], num_ranks: int, *, pack_below_bytes: float) -> Layout:
-    """Place parameters with the given chunk sizes. A chunk under `pack_below_bytes` is packed."""
-    packed = [size < pack_below_bytes for size in chunks_bytes]
-    if sum(packed) == 1 and pack_below_bytes != float("inf"):
+def lay_out(chunks: Sequence[int | Chunking], num_ranks: int, *, pack_below_bytes: float) -> Layout:
+    """Place parameters, given the bytes of their chunks. A chunk under `pack_below_bytes` is packed.
+
+    So is an interleaved one of any size. A collective moves contiguous chunks only, and packing is what reorders them.
+    """
+    chunks_bytes = [each if isinstance(each, int) else each.chunk_size for each in chunks]
+    interleaved = [each if isinstance(each, Chunking) and each.is_interleaved else None for each in chunks]
+    packed = [size < pack_below_bytes or bool(each) for size, each in zip(chunks_bytes, interleaved, strict=True)]
+    if sum(packed) == 1 and pack_below_bytes != float("inf") and not any(interleaved):
         packed = [False] * len(packed)  # packing a lone parameter saves no message
 
     shard_offsets, shard_bytes, pack_bytes = {}, 0, 0
@@ -54,7 +62,7 @@ def lay_out(chunks_bytes: Sequence[int], num_ranks: int, *, pack_below_bytes: fl
 
     slots, size_bytes = [], 0
     for index, size in enumerate(chunks_bytes):
-        slots.append(Slot(size_bytes, size, shard_offsets[index], packed[index]))
+        slots.append(Slot(size_bytes, size, shard_offsets[index], packed[index], interleaved[index]))
         size_bytes += round_up(size * num_ranks, SLOT_ALIGNMENT_BYTES)
     return Layout(tuple(slots), size_bytes, shard_bytes, pack_bytes)
 

@@ -1,7 +1,7 @@
 """Static buffers, and the rule that makes them safe: memory that any tensor still aliases is never overwritten."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
@@ -37,14 +37,21 @@ class BufferView:
     def is_aliased(self) -> bool:
         return not counts_references(self.memory.device) or num_references(self.storage) > self._num_own_references
 
-    def own_rows(self, rank: int) -> list[torch.Tensor]:
-        """The flat part of each weight that came from this rank's shard."""
+    def own_rows(self, rank: int) -> Iterator[torch.Tensor]:
+        """The flat part of each weight that came from this rank's shard. It is a copy if that is not contiguous."""
         if self._own_rows is None:
             self._own_rows = []
-            for slot, param in zip(self.bucket.layout.slots, self.bucket.params, strict=True):
-                chunk = self.memory[slot.offset_bytes + rank * slot.chunk_bytes :][: slot.chunk_bytes]
-                self._own_rows.append(chunk.view(param.dtype)[: param.shard.numel()])
-        return self._own_rows
+            for slot, param, dtype in zip(
+                self.bucket.layout.slots, self.bucket.params, self.bucket.dtypes, strict=True
+            ):
+                if slot.interleaved:
+                    num_lines, line_bytes, width_bytes = slot.interleaved
+                    lines = self.memory[slot.offset_bytes :][: num_lines * line_bytes].view(num_lines, line_bytes)
+                    self._own_rows.append(lines[:, rank * width_bytes : (rank + 1) * width_bytes].view(dtype))
+                else:
+                    chunk = self.memory[slot.offset_bytes + rank * slot.chunk_bytes :][: slot.chunk_bytes]
+                    self._own_rows.append(chunk.view(dtype)[: param.shard.numel()])
+        return (rows.contiguous().view(-1) for rows in self._own_rows)
 
     def index_of(self, alias: torch.Tensor) -> int:
         """Which of the bucket's parameters an alias starts in."""
