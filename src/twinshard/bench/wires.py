@@ -85,6 +85,3 @@ class Wires:
             copy()
         else:
             self._wires[between_hosts].carry(sum(cost.seconds for cost in costs), copy)
-
-
-Link = Wires

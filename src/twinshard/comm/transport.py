@@ -119,10 +119,6 @@ class Transport:
         """The scratch bytes that every plan needs, and those that each reduce buffer beyond two brings with it."""
         return split_scratch({key: memory.nbytes for key, memory in self._scratch.items()})
 
-    def lane_bytes(self, lane: Lane) -> int:
-        """The scratch that one lane has to itself."""
-        return sum(memory.nbytes for key, memory in self._scratch.items() if key[1] == lane)
-
     def release_scratch(self) -> None:
         """Jobs in flight keep the memory that they use alive."""
         self._scratch.clear()

@@ -8,7 +8,6 @@ from twinshard.plan.sizes import NVLINK_CHANNELS
 
 # Fitted to published A100 runs by benchmarks/validate_published.py, and assumed for the other GPUs.
 MATMUL_EFFICIENCY = 0.71
-HOST_GBPS, HOST_US = Cluster.host_gbps, Cluster.host_us
 # Assumed.
 _BANDWIDTH_EFFICIENCY = 0.8  # of memory, and of the links within a host
 _PCIE_CHANNELS = 4
