@@ -18,7 +18,7 @@ from twinshard.plan.hardware import GPUS
 from twinshard.plan.network import Cluster, Cost
 from twinshard.plan.simulator import simulate
 from twinshard.plan.workload import Workload
-from twinshard.tuning.dry_run import Parameters
+from twinshard.tuning.dry_run import GroupShapes
 from twinshard.tuning.traffic import Sharding, Traffic
 
 # For each call to the backend: the kind of transfer that makes it, and how the network model sees it.
@@ -50,7 +50,7 @@ def _price(engine, options, cluster, **changes):
         num_ranks=4, num_replicas=engine.transport.num_replicas, **{name: options[name] for name in names}
     )
     traffic = Traffic(hardware, sharding, options.get("param_dtype", torch.float32), accumulates=False)
-    groups = [Parameters(each.name, each.kind, tuple(param.shape for param in each.params)) for each in engine.groups]
+    groups = [GroupShapes(each.name, each.kind, tuple(param.shape for param in each.params)) for each in engine.groups]
     return traffic, Workload(groups=tuple(replace(traffic.cost(group), backward_seconds=1) for group in groups))
 
 
