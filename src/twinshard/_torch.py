@@ -183,6 +183,11 @@ def call_after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def backward_has_inputs() -> bool:
+    """Whether the running backward is `autograd.grad`, or was given `inputs`."""
+    return not torch.autograd._is_checkpoint_valid()
+
+
 def saved_tensor_hooks_in_force() -> tuple[Callable[..., Any], Callable[..., Any]] | None:
     return torch._C._autograd._top_saved_tensors_default_hooks(False)
 

@@ -1,5 +1,7 @@
 """Models that are hard on static buffers. Each lower-case class is one case."""
 
+import random
+
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -7,7 +9,7 @@ from torch.nn import functional as F
 from torch.nn.utils import parametrizations
 from torch.utils.checkpoint import checkpoint
 
-from tests.parity import VOCABULARY, WIDTH, Block, Case, Net
+from tests.parity import VOCABULARY, WIDTH, Block, Case, Net, no_sync
 
 
 class plain(Case):
@@ -282,3 +284,43 @@ class weights_moved_as_cudnn_flattens_them(Case):
             with torch.no_grad():
                 self.up.weight.set_(self.up.weight.clone())
             return super().forward(x)
+
+
+class ranks_skip_different_blocks(Case):
+    """Layer drop. Block 4 runs on one rank only, after so many steps without it that the ranks have forgotten it."""
+
+    num_steps = 6
+
+    def run(self, block, x):
+        return block(x)
+
+    def body(self, net, x, step):
+        lots = random.Random(10 * step + dist.get_rank())
+        for block in net.blocks[:4]:
+            x = self.run(block, x) if lots.random() < 0.6 else x
+        return self.run(net.blocks[4], x) if step in (0, 5) and dist.get_rank() == 0 else x
+
+
+class ranks_skip_different_checkpointed_blocks(ranks_skip_different_blocks):
+    num_steps = 3
+
+    def run(self, block, x):
+        return checkpoint(block, x, use_reentrant=self.is_reentrant)
+
+    def backward(self, model, step):
+        self.is_reentrant = step == 1
+        with no_sync(model):
+            super().backward(model, step + 7)
+        return super().backward(model, step)
+
+
+class ranks_run_blocks_in_different_orders(Case):
+    def build(self):
+        net = super().build()
+        net.blocks[1].up.weight.register_hook(lambda grad: 3 * grad)
+        return net
+
+    def body(self, net, x, step):
+        for index in random.Random(10 * step + dist.get_rank()).choices(range(5), k=3):
+            x = net.blocks[index](x)
+        return x

@@ -10,6 +10,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from twinshard._torch import (
+    backward_has_inputs,
     call_after_backward,
     graph_task_id,
     has_gradient_hooks,
@@ -27,6 +28,7 @@ from twinshard.engine.runtime.reduction import Reduction
 from twinshard.engine.runtime.unsharded import GradientSink, Grads, UnshardedGroup
 from twinshard.errors import RankMismatchError, TwinshardError
 from twinshard.plan.schedule import GroupSet
+from twinshard.plan.script import Step, StepKind
 
 
 def gradient_sink(engine: Engine) -> Callable[[], GradientSink]:
@@ -51,6 +53,9 @@ class BackwardPass:
     def __init__(self, engine: Engine) -> None:
         self._engine, self._reduction, self.task = engine, Reduction(engine), graph_task_id()
         self._unsharded: GroupSet = frozenset()
+        # Passes that differ in these ways take different steps, and would otherwise stand in for each other's.
+        kind = f"backward{' to chosen inputs' * backward_has_inputs()} ({engine.forward_checksum:08x})"
+        self.lockstep = engine.backward_scripts.begin(kind, partial(_stand_in, engine, self._reduction))
         self._last_reduced: dict[tuple[UnshardedGroup, int], int] = {}  # A bucket's index, for each graph task.
 
     @classmethod
@@ -70,7 +75,7 @@ class BackwardPass:
             self._reshard(self._unsharded - groups)
             block = engine.groups[max(groups)].block  # Blocks come last among the groups, and inner after outer.
             engine.weights.unshard(
-                groups - self._unsharded, gradient_sink(engine), backward=True, prefetch=block is not None
+                groups - self._unsharded, gradient_sink(engine), self.lockstep, prefetch=block is not None
             )
             self._unsharded = groups
             engine.observer.backward_reaches(block)
@@ -103,12 +108,17 @@ class BackwardPass:
         # Buckets go from last to first on every rank, also on one whose graph does not reach the last.
         key = (unsharded, graph_task_id())
         for skipped in reversed(unsharded.buckets[bucket.index + 1 : self._last_reduced.get(key)]):
+            self.lockstep.reach(Step("reduce-scatter", (group.number,), bucket=skipped.index))
             self._reduction.add(unsharded, skipped, [None] * len(skipped.params))
         self._last_reduced[key] = bucket.index
 
         wanted = [will_accumulate(leaf) for leaf in leaves]
         grads = [None if wants is False else grad for grad, wants in zip(grads, wanted, strict=True)]
+        kind: StepKind = "reduce-scatter"
         if None in wanted or any(has_gradient_hooks(param.parameter) for param in bucket.params):
+            kind = "reduce-scatter for the caller" if None in wanted else "reduce-scatter for hooks"
+        self.lockstep.reach(Step(kind, (group.number,), bucket=bucket.index))
+        if kind != "reduce-scatter":
             return self._reduction.reduce_now(unsharded, bucket, grads)
         self._reduction.add(unsharded, bucket, grads)
         return [None] * len(grads)
@@ -124,6 +134,8 @@ class BackwardPass:
             engine.observer.backward_reaches(None)
             # A failed pass is already raising its own error.
             with profiler_range("end", "backward"), suppress(RankMismatchError) if failed else nullcontext():
+                if not failed:
+                    self.lockstep.end()
                 self._reduction.end(failed=failed)
         except BaseException:
             failed = True
@@ -149,7 +161,7 @@ class BackwardPass:
         succeed = partial(self.end, failed=False)
         weakref.finalize(succeed, self.end, failed=True).atexit = False
         call_after_backward(succeed)
-        engine.backward, engine.thread = self, thread
+        engine.backward, engine.thread, engine.forward_checksum = self, thread, 0
         engine.weights.unpin()
         engine.accumulation.follow_user(engine.checker)
         engine.observer.backward_reaches(None)
@@ -173,3 +185,23 @@ class BackwardPass:
                 grad = grad / divisor
             shards.append(None if grad is None else make_dtensor(grad.contiguous(), spec_of(param.parameter)))
         return shards
+
+
+def _stand_in(engine: Engine, reduction: Reduction, step: Step) -> None:
+    """Take part in the collectives of a step that this rank's graph does not have."""
+    if step.kind == "all-gather":
+        return engine.weights.all_gather(step, backward=True)
+    buckets = engine.groups[step.groups[0]].grad_buckets(engine.options.reduce_dtype)
+    if step.bucket >= len(buckets):  # Its parameters have been frozen since the script was learned.
+        return None
+    bucket = buckets[step.bucket]
+    if step.kind == "reduce-scatter":
+        return reduction.add(None, bucket, [None] * len(bucket.params))
+    for param, grad in zip(bucket.params, reduction.reduce_now(None, bucket, [None] * len(bucket.params)), strict=True):
+        if grad is not None and step.kind == "reduce-scatter for the caller":
+            raise TwinshardError(
+                f"torch.autograd.grad cannot return the gradient of {param.name}, which other ranks used and this one "
+                "did not. Call backward() and read `.grad` instead."
+            )
+        if grad is not None:
+            torch.autograd.backward(param.parameter, grad)  # This runs the parameter's hooks, as on the other ranks.

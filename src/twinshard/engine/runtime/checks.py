@@ -9,7 +9,7 @@ waits for it. Where it can only be an error, the host goes on, and all ranks rai
 """
 
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import compress
 
 import torch
@@ -18,6 +18,7 @@ from twinshard.comm import comparison
 from twinshard.comm.messages import rounded_to_fp8
 from twinshard.comm.transport import Transport
 from twinshard.engine.params.group import ParamGroup, ShardedParam
+from twinshard.engine.runtime.buffers import BufferView
 from twinshard.engine.runtime.executor import Executor
 from twinshard.errors import TwinshardError
 from twinshard.plan.schedule import Drop, GroupSet, Verify
@@ -55,11 +56,10 @@ class Checker:
         # After an optimizer's step every copy is stale already, so the other ranks' answer cannot matter.
         self._drop(stale if all(stale[number] for number in self._executor.kept() - in_use) else anywhere())
 
-    def after_forward(self) -> None:
+    def after_forward(self, agree: Callable[[bool], bool]) -> None:
+        """`agree` says whether any rank has passed it True."""
         self._num_forwards += 1
-        # With gradients, the agreement at the start of backward comes soon enough.
-        if (wait := self._num_forwards <= _NUM_AWAITED_PASSES) or not torch.is_grad_enabled():
-            self.confirm("end forward", wait=wait)
+        self._raise_if(agree(self._has_failed(wait=self._num_forwards <= _NUM_AWAITED_PASSES)))
 
     def before_backward(self, in_use: GroupSet) -> None:
         """Backward reuses the copies of its forward, and a training step must not wait for the device to say so."""
@@ -70,11 +70,12 @@ class Checker:
         self._drop(stale)
 
     def expect_unwritten(
-        self, group: ParamGroup, moved: Mapping[ShardedParam, tuple[torch.Tensor, torch.Tensor]]
+        self, view: BufferView, moved: Mapping[ShardedParam, tuple[torch.Tensor, torch.Tensor]]
     ) -> None:
         """Queue the check that a forward has left its gathered weights as they were."""
-        if group.number not in self.updated:
-            self.expect_equal(self._compare_with_shards([group]), group.params, WRITTEN_IN_FORWARD)
+        if (group := view.bucket.group).number not in self.updated:
+            compared = self._compare_with_shards({group: view.own_rows(self._transport.rank)})
+            self.expect_equal(compared, group.params, WRITTEN_IN_FORWARD)
         for param, (now, before) in moved.items():
             if (now.shape, now.dtype, now.device) != (before.shape, before.dtype, before.device):
                 self._failure = self._failure or WRITTEN_IN_FORWARD.format(param.name)
@@ -89,8 +90,7 @@ class Checker:
     def confirm(self, label: str, flags: Sequence[bool] = (), *, wait: bool) -> Sequence[bool]:
         """Return which `flags` any rank has set, or raise on all ranks if a check has failed on any."""
         failed, *anywhere = self._transport.agree(label, [self._has_failed(wait=wait), *flags])()
-        if failed:
-            raise TwinshardError(next(filter(None, self._transport.collect(self._take_failure()))))
+        self._raise_if(failed)
         return anywhere
 
     def confirm_alone(self) -> None:
@@ -100,6 +100,10 @@ class Checker:
 
     def drop_all(self, in_use: GroupSet) -> None:
         self._drop([group.number not in in_use for group in self._groups])
+
+    def _raise_if(self, failed_anywhere: bool) -> None:
+        if failed_anywhere:
+            raise TwinshardError(next(filter(None, self._transport.collect(self._take_failure()))))
 
     def _find_stale(self, in_use: GroupSet, expected: GroupSet | None, *, wait: bool) -> list[bool]:
         """For each group, whether this rank knows its copies to be stale."""
@@ -111,7 +115,7 @@ class Checker:
         if due:
             self._executor.run(Verify(due))
         if doubtful := [self._groups[number] for number in sorted(due) if not stale[number]]:
-            compared = self._compare_with_shards(doubtful)
+            compared = self._compare_with_shards({group: self._executor.own_rows(group) for group in doubtful})
             if wait or compared.is_ready():
                 for number in compress([each.number for each in doubtful for _ in each.params], compared.differences()):
                     stale[number] = True
@@ -125,15 +129,13 @@ class Checker:
             self._executor.run(Drop(dropped))
             self.unverified -= dropped
 
-    def _compare_with_shards(self, groups: Sequence[ParamGroup]) -> comparison.Comparison:
-        """Compare the copies of `groups` with what an all-gather would bring now, parameter by parameter."""
+    def _compare_with_shards(self, copies: Mapping[ParamGroup, Iterable[torch.Tensor]]) -> comparison.Comparison:
+        """Compare this rank's rows of some groups with what an all-gather would bring now, parameter by parameter."""
         executor, device = self._executor, self._transport.device
 
         def pairs() -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-            for group in groups:
-                for param, rows, lossy in zip(
-                    group.params, executor.own_rows(group), executor.lossy(group), strict=True
-                ):
+            for group, own_rows in copies.items():
+                for param, rows, lossy in zip(group.params, own_rows, executor.lossy(group), strict=True):
                     shard = param.shard.detach().reshape(-1).to(device, non_blocking=True)
                     yield rows, (rounded_to_fp8(shard) if lossy else shard).to(rows.dtype)
 

@@ -15,6 +15,7 @@ from twinshard.engine.runtime.checks import Checker
 from twinshard.engine.runtime.executor import Executor
 from twinshard.engine.runtime.guard import Guard
 from twinshard.engine.runtime.linear import SavedMatmuls
+from twinshard.engine.runtime.lockstep import Lockstep, Scripts
 from twinshard.engine.runtime.observer import Observer
 from twinshard.engine.runtime.weights import Weights
 from twinshard.errors import RankMismatchError
@@ -26,6 +27,8 @@ engines: "weakref.WeakSet[Engine]" = weakref.WeakSet()
 
 
 class RunningPass(Protocol):
+    lockstep: Lockstep
+
     def end(self, *, failed: bool) -> None: ...
 
 
@@ -49,12 +52,18 @@ class Engine:
         if uses_shards:
             unshared_gradient_references(transport.device)  # This runs a backward, which must not start in another.
         self.accumulation = Accumulation()
+        self.forward_scripts, self.backward_scripts = (
+            Scripts(transport, backward=False),
+            Scripts(transport, backward=True),
+        )
+        self.forward_checksum = 0  # Of the kinds of the forward passes that have made a graph since the last backward.
         self.observer = Observer()
         self.optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
         self.plan = Plan(())
         self.next_plan: Plan | None = None  # It is adopted when the next forward pass begins.
 
         self.call_depth = 0  # The module calls that have begun and not ended.
+        self.forward_lockstep: Lockstep | None = None
         self.backward: RunningPass | None = None
         self.thread = -1  # Of the running forward pass, or of the one that the running backward pass belongs to.
         self.saved_matmuls: SavedMatmuls | None = None  # Of the block that is running.
@@ -64,6 +73,13 @@ class Engine:
     @property
     def is_idle(self) -> bool:
         return not self.call_depth and self.backward is None and not self.weights.pinned
+
+    @property
+    def lockstep(self) -> Lockstep:
+        """That of the innermost pass that is running."""
+        lockstep = self.forward_lockstep if self.backward is None else self.backward.lockstep
+        assert lockstep is not None, "no pass is running"
+        return lockstep
 
     def adopt(self, plan: Plan) -> None:
         """Every rank must adopt the same plan at the same point, while no group is unsharded."""
@@ -92,6 +108,6 @@ class Engine:
     def reset(self) -> None:
         """Undo whatever a pass has left. Ctrl-C can stop any of our own clean-up halfway."""
         self.weights.reset()
-        self.call_depth, self.saved_matmuls = 0, None
+        self.call_depth, self.saved_matmuls, self.forward_lockstep = 0, None, None
         with suppress(RankMismatchError):  # The caller is already raising an error.
             self.executor.run(Finish())

@@ -1,5 +1,6 @@
 """A forward pass: the module calls that unshard parameter groups, of which the outermost begins and ends the pass."""
 
+import zlib
 from collections.abc import Callable
 from functools import partial
 from threading import get_ident
@@ -81,21 +82,29 @@ def begin_call(info: ModuleInfo, arguments: object) -> None:
         # A loop that calls the blocks one by one must not pay for comparing the whole model each time.
         is_local = not info.has_blocks or info.module in engine.choices
         engine.checker.before_forward(engine.weights.in_use, info.groups if is_local else None)
+        makes_graph = arguments is not None and torch.is_grad_enabled()
+        kind = f"forward of {info.name}" + " without gradients" * (not makes_graph)
+        engine.forward_lockstep = engine.forward_scripts.begin(kind, engine.weights.all_gather)
+        if makes_graph:
+            engine.forward_checksum = zlib.crc32(kind.encode(), engine.forward_checksum)
     engine.call_depth += 1
 
 
 @uncompiled(callees=True)
 def end_call(engine: Engine, *, failed: bool) -> None:
     engine.call_depth -= 1
+    if engine.call_depth or engine.backward is not None:
+        return
+    lockstep, engine.forward_lockstep = engine.forward_lockstep, None
+    if lockstep is not None and not failed:
+        engine.checker.after_forward(lockstep.end)
+        engine.weights.order.visit(None, backward=False)
+    engine.executor.run(Finish())
     if engine.is_idle:
-        engine.executor.run(Finish())
         engine.executor.shrink_to_two_buffers()
         if not engine.structure.blocks and (engine.options.reshard_after_forward or not torch.is_grad_enabled()):
             engine.free_memory()
-        if not failed:
-            engine.weights.order.visit(None, backward=False)
-            engine.checker.after_forward()
-    if engine.options.offload and not engine.call_depth and engine.backward is None:
+    if engine.options.offload:
         engine.transport.stream.drain()  # Queued copies still read the pinned shards, which the user may now write.
 
 
@@ -104,11 +113,10 @@ def pin(info: ModuleInfo) -> None:
     engine, weights = info.engine, info.engine.weights
     begin_call(info, None)
     try:
-        weights.unshard(info.groups - weights.pinned, gradient_sink(engine), backward=False, prefetch=False)
+        weights.unshard(info.groups - weights.pinned, gradient_sink(engine), engine.lockstep, prefetch=False)
         weights.pinned |= info.groups
     finally:
         end_call(engine, failed=False)
-    engine.executor.run(Finish())
 
 
 class UnshardedScope:
@@ -117,8 +125,7 @@ class UnshardedScope:
     @uncompiled(callees=True)
     def __init__(self, info: ModuleInfo, matmuls: linear.SavedMatmuls | None) -> None:
         self.info, engine = info, info.engine
-        in_backward = engine.backward is not None
-        engine.weights.unshard(info.groups, gradient_sink(engine), backward=in_backward, prefetch=info.has_blocks)
+        engine.weights.unshard(info.groups, gradient_sink(engine), engine.lockstep, prefetch=info.has_blocks)
         try:
             unshard_again = partial(unshard_for_backward, engine, engine.thread)
             hooks = SavedTensorHooks(info.name, engine.weights.unsharded, unshard_again)

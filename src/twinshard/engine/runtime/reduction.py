@@ -21,7 +21,7 @@ from twinshard.plan.schedule import AllReduce, Finish, ReduceScatter, WriteGrads
 class _OpenBuffer:
     """A reduce buffer that one bucket's gradients are being written to."""
 
-    owner: tuple[UnshardedGroup, Bucket, int]  # The last is the graph task, since reentrant backwards nest.
+    owner: tuple[UnshardedGroup | None, Bucket, int]  # The last is the graph task, since reentrant backwards nest.
     resource: Resource
     view: BufferView
     written: set[int]
@@ -53,7 +53,7 @@ class Reduction:
         buffer.written.add(index)
         return buffer.view.tensors[index].data
 
-    def add(self, unsharded: UnshardedGroup, bucket: Bucket, grads: Grads) -> None:
+    def add(self, unsharded: UnshardedGroup | None, bucket: Bucket, grads: Grads) -> None:
         """Start reduce-scattering a bucket's gradients, or add them to this rank's sum for later."""
         if self._target(bucket) != "sum":
             buffer = self._fill(unsharded, bucket, grads)
@@ -75,7 +75,7 @@ class Reduction:
         if self._sync.reduce_scatter and bucket.group.kind != "norms":  # The norms wait for the end of the pass.
             self._flush(resource)
 
-    def reduce_now(self, unsharded: UnshardedGroup, bucket: Bucket, grads: Grads) -> Grads:
+    def reduce_now(self, unsharded: UnshardedGroup | None, bucket: Bucket, grads: Grads) -> Grads:
         """Return finished gradient shards, for autograd to pass to hooks or to the caller of `autograd.grad`."""
         buffer = self._fill(unsharded, bucket, grads)
         shards = GradShards(bucket, self._transport.device, adopt=False, offload=self._offload)
@@ -114,7 +114,7 @@ class Reduction:
         accumulates = begins_sum or _sum_buffer(bucket) in self._local_sums
         return reduce_target(group.kind, bucket.num_buckets, frugal=engine.plan.frugal, accumulates=accumulates)
 
-    def _open_buffer(self, unsharded: UnshardedGroup, bucket: Bucket) -> _OpenBuffer:
+    def _open_buffer(self, unsharded: UnshardedGroup | None, bucket: Bucket) -> _OpenBuffer:
         owner = (unsharded, bucket, graph_task_id())
         for buffer in self._open.values():
             if buffer.owner == owner:
@@ -129,7 +129,7 @@ class Reduction:
         self._open[resource] = _OpenBuffer(owner, resource, self._engine.pool.take(resource, bucket), set())
         return self._open[resource]
 
-    def _fill(self, unsharded: UnshardedGroup, bucket: Bucket, grads: Grads) -> _OpenBuffer:
+    def _fill(self, unsharded: UnshardedGroup | None, bucket: Bucket, grads: Grads) -> _OpenBuffer:
         """Copy in the gradients that were not computed in place."""
         buffer = self._open.pop(self._open_buffer(unsharded, bucket).resource)
         slots, sources = [], []

@@ -10,10 +10,12 @@ from twinshard._torch import profiler_range, uncompiled
 from twinshard.engine.params.group import ParamGroup, ShardedParam
 from twinshard.engine.runtime.checks import WRITTEN_IN_FORWARD, Checker
 from twinshard.engine.runtime.executor import Executor
+from twinshard.engine.runtime.lockstep import Lockstep
 from twinshard.engine.runtime.unsharded import GradientSink, UnshardedGroup
 from twinshard.errors import TwinshardError
 from twinshard.plan.order import BlockOrder
 from twinshard.plan.schedule import GroupSet, Unshard
+from twinshard.plan.script import Step
 
 
 class Weights:
@@ -37,18 +39,14 @@ class Weights:
         self.latest_graph: Callable[[], object] = lambda: None  # It gives None once the last forward's graph is gone.
 
     @uncompiled(callees=True)
-    def unshard(self, numbers: GroupSet, sink: Callable[[], GradientSink], *, backward: bool, prefetch: bool) -> None:
-        """All-gather the groups that no buffer holds, prefetch the next blocks, and put the weights in place."""
+    def unshard(
+        self, numbers: GroupSet, sink: Callable[[], GradientSink], lockstep: Lockstep, *, prefetch: bool
+    ) -> None:
+        """All-gather the groups that no buffer holds, and put their weights in the modules."""
         new = tuple(sorted(numbers - self.in_use))
         if new and not self.uses_shards:
-            if not self._checker.unverified.isdisjoint(new):  # The call that began this pass reaches outside itself.
-                self._checker.before_forward(self.in_use, None)
-            for number in new:
-                if self._groups[number].kind == "block":
-                    self.order.visit(number, backward=backward)
-            upcoming = self.order.upcoming(backward=backward) if prefetch else ()
-            with profiler_range("wait for", self._groups[new[-1]].name):
-                self._executor.run(Unshard(new, upcoming, self.in_use))
+            lockstep.reach(step := Step("all-gather", new, tuple(sorted(self.in_use)), prefetch))
+            self.all_gather(step, backward=lockstep.is_backward)
         for number in new:
             group = self._groups[number]
             buckets = group.grad_buckets(self._reduce_dtype, split=not self.uses_shards)
@@ -60,6 +58,23 @@ class Weights:
         self.in_use = frozenset(self.unsharded)
         for number in numbers:
             self.unsharded[number].num_users += 1
+
+    def all_gather(self, step: Step, *, backward: bool = False) -> None:
+        """Bring a step's groups into buffers, and prefetch the next blocks. All ranks do so, needed here or not.
+
+        The step may evict a group that only this rank is using. Its weights then keep their memory, as any alias does.
+        """
+        pinned = frozenset(step.pinned)
+        if not self._checker.unverified.isdisjoint(
+            step.groups
+        ):  # The call that began this pass reaches outside itself.
+            self._checker.before_forward(pinned, None)
+        for number in step.groups:
+            if self._groups[number].kind == "block":
+                self.order.visit(number, backward=backward)
+        upcoming = self.order.upcoming(backward=backward) if step.prefetch else ()
+        with profiler_range("wait for", self._groups[step.groups[-1]].name):
+            self._executor.run(Unshard(step.groups, upcoming, pinned))
 
     @uncompiled(callees=True)
     def reshard(self, numbers: GroupSet, *, check: bool = False) -> None:
@@ -76,7 +91,7 @@ class Weights:
             if view is not None:
                 view.was_aliased |= view.is_aliased()
                 if check and edited is None:
-                    self._checker.expect_unwritten(unsharded.group, moved)
+                    self._checker.expect_unwritten(view, moved)
         if check and edited is not None:
             self._checker.drop_all(self.in_use)
             raise TwinshardError(WRITTEN_IN_FORWARD.format(edited.name))
