@@ -5,6 +5,7 @@ before each job. On both, memory that a transfer is free to overwrite is filled 
 """
 
 import random
+import threading
 from collections import deque
 from contextlib import contextmanager
 from functools import partial
@@ -14,6 +15,7 @@ from unittest import mock
 import torch
 
 from twinshard.comm import comparison, streams
+from twinshard.comm.transport import Transport
 from twinshard.engine.runtime import buffers, executor
 
 NAN_BYTE = 0xFF  # repeated, it is a NaN in every floating-point format
@@ -25,7 +27,7 @@ def as_job(function, *args):
 
 class LateEvent:
     def __init__(self, job):
-        self.job = job
+        self.job, self.started = job, None
 
     def query(self):
         return True  # a job that is held back on purpose is no stall
@@ -45,8 +47,24 @@ class AdversarialThread(streams.ThreadStream):
         return event
 
     def wait(self, event):
-        while event in self.held_back:
-            super().wait(super().submit(self.held_back.popleft().job))
+        while event.started is None:
+            self.start_next()
+        super().wait(event.started)
+
+    def start_next(self):
+        event = self.held_back.popleft()
+        event.started, event.job = super().submit(event.job), None
+
+    @contextmanager
+    def yielding_to_peers(self):
+        """A rank that runs other blocks may wait for a held-back job, while this one waits for that rank to agree."""
+        timer = threading.Timer(0.1, lambda: [self.start_next() for _ in range(len(self.held_back))])
+        timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
+            timer.join()
 
 
 class AdversarialCuda(streams.CudaStream):
@@ -90,10 +108,15 @@ def late_comparisons():
 
 @contextmanager
 def adversarial_streams(seed=0):
-    take = buffers.BufferPool.take
+    take, stock_agree = buffers.BufferPool.take, Transport.agree
 
     def new_stream(device, check):
         return AdversarialCuda(device, seed) if device.type == "cuda" else AdversarialThread(check, seed)
+
+    def agree(self, *args):
+        result = stock_agree(self, *args)
+        is_held_back = isinstance(self.stream, AdversarialThread) and self.stream.held_back
+        return self.stream.yielding_to_peers()(result) if is_held_back else result
 
     def poisoned_take(self, resource, bucket, *args):
         view = take(self, resource, bucket, *args)
@@ -106,6 +129,7 @@ def adversarial_streams(seed=0):
     with (
         mock.patch.object(streams, "new_stream", new_stream),
         mock.patch.object(buffers.BufferPool, "take", poisoned_take),
+        mock.patch.object(Transport, "agree", agree),
         late_comparisons(),
     ):
         yield

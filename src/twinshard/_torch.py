@@ -57,6 +57,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor.placement_types import _StridedShard
+from torch.distributed.utils import _apply_to_tensors
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -69,6 +70,10 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 foreach_add_ = torch._foreach_add_
 foreach_div_ = torch._foreach_div_
 has_storage = torch._C._has_storage
+apply_to_tensors = (
+    _apply_to_tensors  # FSDP2 finds the tensors in its inputs and outputs with this, dataclasses included.
+)
+innermost_function_mode = torch.overrides._get_current_function_mode
 version_of: Callable[[torch.Tensor], int] = attrgetter("_version")
 
 
@@ -228,6 +233,9 @@ parameter_table: Callable[[torch.nn.Module], dict[str, Any]] = attrgetter("_para
 buffer_table: Callable[[torch.nn.Module], dict[str, Any]] = attrgetter("_buffers")
 child_table: Callable[[torch.nn.Module], dict[str, Any]] = attrgetter("_modules")
 non_persistent_buffers: Callable[[torch.nn.Module], set[str]] = attrgetter("_non_persistent_buffers_set")
+MODULE_BUFFERS = "_buffers"
+# What every module has in its `__dict__`, but for its mode and its buffers: tables of parameters, children and hooks.
+MODULE_TABLES = frozenset(vars(torch.nn.Module())) - {"training", MODULE_BUFFERS}
 
 # `Module.__call__` runs this attribute, which runs the hooks and `forward`.
 CALL_ATTRIBUTE = "_call_impl"

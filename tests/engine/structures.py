@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn import functional as F
-from torch.nn.utils import parametrizations
+from torch.nn.utils import parametrizations, parametrize
 from torch.utils.checkpoint import checkpoint
 
 from tests.parity import VOCABULARY, WIDTH, Block, Case, Net, no_sync
@@ -324,3 +324,16 @@ class ranks_run_blocks_in_different_orders(Case):
         for index in random.Random(10 * step + dist.get_rank()).choices(range(5), k=3):
             x = net.blocks[index](x)
         return x
+
+
+class weights_parametrized_for_one_call(Case):
+    """As PEFT's LoRA does to fused experts."""
+
+    class block(Block):
+        def forward(self, x):
+            parametrize.register_parametrization(self.up, "weight", nn.Tanh())
+            try:
+                return super().forward(x)
+            finally:
+                parametrize.remove_parametrizations(self.up, "weight", leave_parametrized=False)
+                self.up._parameters["bias"] = self.up._parameters.pop("bias")  # which restores the order

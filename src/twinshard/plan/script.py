@@ -16,7 +16,7 @@ StepKind = Literal["all-gather", "reduce-scatter", "reduce-scatter for hooks", "
 
 
 class Step(NamedTuple):
-    """Unsharding some groups, or handing in one bucket of a group's gradients, with all that decides its collectives."""
+    """Unsharding some groups, or handing in one bucket of a group's gradients, and all that decides the collectives."""
 
     kind: StepKind
     groups: tuple[int, ...]

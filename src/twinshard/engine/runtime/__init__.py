@@ -6,4 +6,7 @@
 - `executor` issues the all-gathers that `plan/schedule.py` asks for, into the memory of `buffers`.
 - `unsharded` ties those weights to autograd, and `saved` lets backward find them again.
 - `backward` is one backward pass. Its `reduction` reduce-scatters gradients into `grad_shards`, which become `.grad`.
+
+`engine` holds the parts that the passes share. `linear` computes large gradients straight in the reduce buffer,
+`checks` compares a kept copy with its shard before it is reused, and `casts` is mixed precision for activations.
 """

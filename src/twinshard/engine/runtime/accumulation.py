@@ -64,7 +64,7 @@ class Accumulation:
         buckets = [*(total.view.bucket for total in self.local_sums.values()), *self.not_all_reduced.values()]
         return [param.parameter for bucket in buckets for param in bucket.params if param.parameter.grad is not None]
 
-    def follow_user(self, checker: Checker) -> None:
+    def discard_cleared_sums(self, checker: Checker) -> None:
         """Discard the sums whose `.grad` the user has cleared, and check that the others are as we left them."""
         watched: dict[ShardedParam, tuple[torch.Tensor, torch.Tensor | float]] = {}
         for buffer, total in list(self.local_sums.items()):
@@ -95,7 +95,8 @@ class Accumulation:
                 if param.parameter.grad is None:
                     continue
                 local = local_part(param.parameter.grad)
-                if param in placeholders:  # Zeros would not show that the user has scaled or zeroed them.
+                if param in placeholders:
+                    # With a tiny value rather than zero, the next pass can tell if the user has scaled or zeroed it.
                     total.left[param] = torch.finfo(local.dtype).tiny
                     local.fill_(total.left[param])
                 else:

@@ -90,7 +90,10 @@ class BackwardPass:
     def receive(
         self, unsharded: UnshardedGroup, bucket: Bucket, grads: Grads, leaves: Sequence[Any], references: Sequence[Any]
     ) -> Grads:
-        """Take a bucket's unsharded gradients. Return the shards that autograd must accumulate itself, if any."""
+        """Take a bucket's unsharded gradients. Return the shards that autograd must accumulate itself, if any.
+
+        `leaves` are the parameters' AccumulateGrad nodes. On a lone rank, `references` count each gradient's holders.
+        """
         group, grads = (
             bucket.group,
             [grad.to_dense() if grad is not None and grad.is_sparse else grad for grad in grads],
@@ -114,6 +117,7 @@ class BackwardPass:
 
         wanted = [will_accumulate(leaf) for leaf in leaves]
         grads = [None if wants is False else grad for grad, wants in zip(grads, wanted, strict=True)]
+        # `autograd.grad` and gradient hooks need the finished shards now. Otherwise nothing waits until `end`.
         kind: StepKind = "reduce-scatter"
         if None in wanted or any(has_gradient_hooks(param.parameter) for param in bucket.params):
             kind = "reduce-scatter for the caller" if None in wanted else "reduce-scatter for hooks"
@@ -162,8 +166,8 @@ class BackwardPass:
         weakref.finalize(succeed, self.end, failed=True).atexit = False
         call_after_backward(succeed)
         engine.backward, engine.thread, engine.forward_checksum = self, thread, 0
-        engine.weights.unpin()
-        engine.accumulation.follow_user(engine.checker)
+        engine.weights.reshard_user_groups()
+        engine.accumulation.discard_cleared_sums(engine.checker)
         engine.observer.backward_reaches(None)
         if not engine.weights.uses_shards:
             try:

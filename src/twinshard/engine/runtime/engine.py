@@ -48,9 +48,10 @@ class Engine:
         self.checker = Checker(self.groups, self.executor, transport)
         uncast = all(param.dtype == param.shard.dtype for param in structure.params.values())
         uses_shards = options.mesh.size() == 1 and uncast and not options.offload and options.route == "auto"
-        self.weights = Weights(self.groups, self.executor, self.checker, options.reduce_dtype, uses_shards=uses_shards)
+        self.weights = Weights(structure, self.executor, self.checker, options.reduce_dtype, uses_shards=uses_shards)
         if uses_shards:
-            unshared_gradient_references(transport.device)  # This runs a backward, which must not start in another.
+            # Probe autograd's reference counts now. The probe runs a backward, which must not nest in the model's.
+            unshared_gradient_references(transport.device)
         self.accumulation = Accumulation()
         self.forward_scripts, self.backward_scripts = (
             Scripts(transport, backward=False),
@@ -72,7 +73,7 @@ class Engine:
 
     @property
     def is_idle(self) -> bool:
-        return not self.call_depth and self.backward is None and not self.weights.pinned
+        return not self.call_depth and self.backward is None and not self.weights.by_user
 
     @property
     def lockstep(self) -> Lockstep:

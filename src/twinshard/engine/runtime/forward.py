@@ -113,8 +113,8 @@ def pin(info: ModuleInfo) -> None:
     engine, weights = info.engine, info.engine.weights
     begin_call(info, None)
     try:
-        weights.unshard(info.groups - weights.pinned, gradient_sink(engine), engine.lockstep, prefetch=False)
-        weights.pinned |= info.groups
+        weights.unshard(info.groups - weights.by_user, gradient_sink(engine), engine.lockstep, prefetch=False)
+        weights.by_user |= info.groups
     finally:
         end_call(engine, failed=False)
 
@@ -160,14 +160,18 @@ def _run(
 
 
 @uncompiled(callees=True)
-def call_linear(info: ModuleInfo, param: ShardedParam, x: Any) -> torch.Tensor | None:
+def call_linear(info: ModuleInfo, param: ShardedParam, x: Any, *, casts: bool) -> torch.Tensor | None:
     """Run an `nn.Linear` of an unsharded group through `linear.py`, or return None if it must take the stock path."""
     engine, module = info.engine, info.module
     if not torch.is_grad_enabled() or type(module) is not nn.Linear or "forward" in vars(module) or has_hooks(module):
         return None
     unsharded, table = engine.weights.unsharded[engine.structure.group_of[param].number], parameter_table(module)
     weight = table.get("weight")
-    if weight is None or weight is not unsharded.weights[param] or not linear.takes(x, weight):
+    if weight is None or weight is not unsharded.weights[param]:
+        return None
+    if casts and type(x) is torch.Tensor and x.itemsize > weight.itemsize and x.is_floating_point():
+        x = x.to(weight.dtype)
+    if not linear.takes(x, weight):
         return None
     if engine.saved_matmuls is None and (unsharded.uses_shards or not weight.requires_grad):
         return None

@@ -7,6 +7,7 @@ hooks, whenever they were registered, and it leaves `forward` and the module's c
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from threading import get_ident
 from typing import Any, Self
 
@@ -16,17 +17,18 @@ from torch import nn
 from twinshard._torch import (
     CALL_ATTRIBUTE,
     FSDP_MANAGED_FLAGS,
+    apply_to_tensors,
     compiled_inner,
     graph_break,
     pop_saved_tensor_hooks,
     saved_tensor_hooks_in_force,
     stock_call,
     take_compiled_call,
-    tree_map_only,
     uncompiled,
 )
 from twinshard.engine.params.blocks import has_parameters
 from twinshard.engine.params.full import FullParams
+from twinshard.engine.runtime import casts
 from twinshard.engine.runtime.accumulation import GradSync
 from twinshard.engine.runtime.build import ShardConfig, build_engine
 from twinshard.engine.runtime.engine import Engine
@@ -65,7 +67,7 @@ class ModelState:
                 pop_saved_tensor_hooks()
             if engine.backward is not None:  # It has failed, and autograd has not let go of it yet.
                 engine.backward.end(failed=True)
-            if engine.call_depth or engine.weights.unsharded.keys() != engine.weights.pinned:
+            if engine.call_depth or engine.weights.unsharded.keys() != engine.weights.by_user:
                 engine.reset()
 
     @uncompiled(callees=False)
@@ -86,7 +88,9 @@ class ModelState:
     def reshard(self) -> None:
         """Make sure that the modules hold their shards, unless a pass that is running calls this."""
         if (engine := self.engine) is not None:
-            engine.weights.unpin() if self.guard.is_inside() else self.run_pass(engine.weights.unpin)
+            engine.weights.reshard_user_groups() if self.guard.is_inside() else self.run_pass(
+                engine.weights.reshard_user_groups
+            )
 
     @contextmanager
     def gathered(self) -> Iterator[None]:
@@ -97,8 +101,12 @@ class ModelState:
             raise TwinshardError("gathered() cannot start inside a forward or backward pass. Enter it between passes.")
         engine.checker.confirm("enter gathered()", wait=True)
         full = FullParams(engine.structure.params.values())
-        # The hooks that can begin a call stay where they have to put casts in place.
-        casting = [hook for hook in self.root.below() if full.to_cast and hook.info and hook.info.has_blocks]
+        # With a `param_dtype`, the root and the blocks keep their hooks, which cast the weights and the activations.
+        casting = [
+            hook
+            for hook in (self.root.below() if full.to_cast or engine.options.param_dtype else ())
+            if (hook.info and hook.info.has_blocks) or isinstance(hook.module, nn.RNNBase)
+        ]
         removed = [(hook.module, CALL_ATTRIBUTE) for hook in set(self.root.below()) - {self.root, *casting}]
         # Without this flag, `generate` does not keep the ranks in step.
         removed += [(module, FSDP_MANAGED_FLAGS[0]) for module in self.root.module.modules()]
@@ -117,6 +125,7 @@ class ModelState:
     def _abandon_pass(self, hooks_before: object) -> None:
         while saved_tensor_hooks_in_force() not in (hooks_before, None):
             pop_saved_tensor_hooks()
+        casts.switch_casts(False)
         if self.engine is not None and self.full_params is None:
             self.engine.reset()
 
@@ -129,6 +138,7 @@ class ModuleHook:
         self.config: ShardConfig | None = None  # The root and the blocks have one.
         self.model = ModelState(self)
         self.compiled: Callable[..., Any] | None = None
+        self._stock_call = partial(stock_call, module)
         self.attach(None)
 
     @classmethod
@@ -146,9 +156,14 @@ class ModuleHook:
     def attach(self, info: ModuleInfo | None) -> None:
         """Without `info`, the next call builds an engine."""
         self.info = info
-        self._always_enters = info is None or info.has_blocks or self.config is not None
+        self._always_unshards = info is None or info.has_blocks or self.config is not None
         weight = info.linear_weight if info and not info.engine.weights.uses_shards else None
         self._is_large_linear = weight is not None and is_large(weight.shape)
+        root = self.model.root.config if info else None
+        self._param_dtype = root.options.param_dtype if root and not root.is_drop_in else None
+        self._has_other_buffers = False
+        if info and self._param_dtype:
+            self._has_other_buffers = casts.has_other_buffers(self.module, self._param_dtype, info.engine.choices)
 
     def below(self) -> Iterator["ModuleHook"]:
         """This hook and those of its submodules, made if need be. A module on another mesh is another model."""
@@ -178,7 +193,7 @@ class ModuleHook:
         if self.info is not None:
             engine = self.info.engine
             if not keep_pinned:
-                engine.weights.unpin()
+                engine.weights.reshard_user_groups()
             if not engine.is_idle or not engine.structure.is_outdated():
                 return self.info
         self.attach(None)
@@ -191,49 +206,80 @@ class ModuleHook:
 
     @uncompiled(callees=False)
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """A block, or any module whose groups are not unsharded yet, unshards them. The outermost begins the pass."""
         if torch.compiler.is_compiling():
-            if not self._always_enters:
+            if not self._always_unshards:
                 return stock_call(self.module, *args, **kwargs)
             graph_break()
         info, is_inside = self.info, self.model.guard.is_inside()
-        if info is None or self._always_enters or not info.groups <= info.engine.weights.in_use:
-            return self._enter(args, kwargs) if is_inside else self.model.run_pass(self._enter_first, args, kwargs)
-        if not is_inside and not info.groups <= info.engine.weights.pinned:  # Another thread has unsharded them.
-            return self.model.run_pass(self._enter_first, args, kwargs)
+        if info is None or self._always_unshards or not info.groups <= info.engine.weights.in_use:
+            if is_inside:
+                return self._unshard_and_call(args, kwargs)
+            return self.model.run_pass(self._outermost_call, args, kwargs)
+        if not is_inside and not info.groups <= info.engine.weights.by_user:  # Another thread has unsharded them.
+            return self.model.run_pass(self._outermost_call, args, kwargs)
         # This is the usual case: a layer within a block, whose weights the block's call has unsharded.
         weight = info.linear_weight
         if weight and (self._is_large_linear or info.engine.saved_matmuls) and len(args) == 1 and not self.compiled:
-            output = call_linear(info, weight, args[0])
+            output = call_linear(info, weight, args[0], casts=self._param_dtype is not None)
             if output is not None:
                 return output
         return self._call_module(*args, **kwargs)
 
     @uncompiled(callees=False)
-    def _call_module(self, *args: Any, **kwargs: Any) -> Any:
-        if self.compiled is not None:
-            return self.compiled(*args, **kwargs)
-        return stock_call(self.module, *args, **kwargs)
+    def _call_module(self, /, *args: Any, **kwargs: Any) -> Any:
+        method = self.compiled or self._stock_call
+        if self._param_dtype is None or not self.needs_casts(args, kwargs):
+            return method(*args, **kwargs)
+        if isinstance(self.module, nn.RNNBase):  # It checks the dtype of its inputs before it runs any operation.
+            args, kwargs = casts.cast_floats((args, kwargs), next(self.module.parameters()).dtype)
+        was_on = casts.switch_casts(True)
+        try:
+            return method(*args, **kwargs)
+        finally:
+            casts.switch_casts(was_on)
 
     @uncompiled(callees=False)
-    def _enter_first(self, args: Any, kwargs: Any) -> Any:
+    def _outermost_call(self, args: Any, kwargs: Any) -> Any:
         """Scripts rely on FSDP2's root to move their inputs to the current GPU."""
         config = self.config if self is self.model.root else None
         if config and config.is_drop_in and config.options.mesh.device_type != "cpu":
             args, kwargs = _converted((args, kwargs), config.options.mesh.device_type)
-        return self._enter(args, kwargs)
+        return self._unshard_and_call(args, kwargs)
 
     @uncompiled(callees=False)
-    def _enter(self, args: Any, kwargs: Any) -> Any:
-        args, kwargs = self.cast_inputs((args, kwargs))
-        if self.model.full_params is not None:
-            return self.cast_output(self.model.full_params.call(self._call_module, args, kwargs))
-        return self.cast_output(call(self.ready_info(), self._call_module, args, kwargs))
+    def _unshard_and_call(self, args: Any, kwargs: Any) -> Any:
+        # The casts of an enclosing call would slow down the engine's own operations, and a block that needs none.
+        were_on = casts.switch_casts(False)
+        try:
+            args, kwargs = self.cast_inputs((args, kwargs))
+            if self.model.full_params is not None:
+                return self.cast_output(self.model.full_params.call(self._call_module, args, kwargs))
+            return self.cast_output(call(self.ready_info(), self._call_module, args, kwargs))
+        finally:
+            casts.switch_casts(were_on)
+
+    @uncompiled(callees=True)
+    def needs_casts(self, args: Any, kwargs: Any) -> bool:
+        """Whether a call can meet floating-point tensors that the module's weights do not match."""
+        dtype = self._param_dtype
+        if dtype is None:
+            return False
+        return (
+            self._has_other_buffers
+            or casts.has_other_floats(args, dtype)
+            or casts.has_other_floats(kwargs.values(), dtype)
+        )
 
     @uncompiled(callees=True)
     def cast_inputs(self, inputs: Any) -> Any:
-        options = self.config and self.config.options
-        casts = options and options.param_dtype and options.cast_inputs
-        return _converted(inputs, options.param_dtype) if options and casts else inputs
+        """FSDP2's casts, which only the drop-in makes."""
+        options = self.config.options if self.config and self.config.is_drop_in else None
+        return (
+            _converted(inputs, options.param_dtype)
+            if options and options.param_dtype and options.cast_inputs
+            else inputs
+        )
 
     @uncompiled(callees=True)
     def cast_output(self, output: Any) -> Any:
@@ -264,4 +310,4 @@ def state_of(model: nn.Module) -> ModelState:
 def _converted(tree: Any, to: Any) -> Any:
     """Move all tensors in `tree` to a device, or cast its floating-point tensors to a dtype."""
     moves = not isinstance(to, torch.dtype)
-    return tree_map_only(torch.Tensor, lambda each: each.to(to) if moves or each.is_floating_point() else each, tree)
+    return apply_to_tensors(lambda each: each.to(to) if moves or each.is_floating_point() else each, tree)

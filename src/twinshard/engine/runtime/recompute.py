@@ -2,8 +2,7 @@
 
 import copy
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from types import FunctionType, ModuleType
 from typing import Any
@@ -13,13 +12,12 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from twinshard._torch import (
-    buffer_table,
     current_compiler,
-    non_persistent_buffers,
     tree_leaves,
     uncompiled,
     with_compiler,
 )
+from twinshard.engine.runtime.block_state import BlockState
 from twinshard.engine.runtime.linear import SavedMatmuls
 
 
@@ -33,7 +31,7 @@ def recomputed(
 ) -> Any:
     """`run(args, kwargs, matmuls)` calls the block. `matmuls` keeps the outputs of its linear layers."""
     # A second run must not append to a key-value cache again, or move running statistics twice.
-    arguments, buffers = _snapshot((args, kwargs), {}), _persistent_buffers(block)
+    arguments, state = _snapshot((args, kwargs), {}), BlockState(block)
     first: list[Any] = [(args, kwargs)]
     compiler = current_compiler()
 
@@ -42,11 +40,13 @@ def recomputed(
             return with_compiler(compiler, run, *first.pop(), matmuls)
         if matmuls is not None:
             matmuls.replaying = deque(matmuls.outputs)
-        with _swapped(buffers):
+        with state.restored():
             return with_compiler(compiler, run, *_snapshot(arguments, {}), matmuls)
 
     # The tensors tell the checkpoint which device's random state to keep, and are checked for in-place edits.
-    return with_compiler(None, partial(checkpoint, use_reentrant=False), call, *_tensors((args, kwargs)))
+    output = with_compiler(None, partial(checkpoint, use_reentrant=False), call, *_tensors((args, kwargs)))
+    state.drop_needless_copies()
+    return output
 
 
 @uncompiled(callees=True)
@@ -83,25 +83,3 @@ def _snapshot(value: Any, seen: dict[int, Any]) -> Any:
         else:
             vars(twin).update({key: _snapshot(item, seen) for key, item in vars(value).items()})
     return twin
-
-
-@uncompiled(callees=True)
-def _persistent_buffers(block: nn.Module) -> list[tuple[dict[str, Any], str, torch.Tensor]]:
-    return [
-        (buffer_table(module), key, buffer.clone())
-        for module in block.modules()
-        for key, buffer in buffer_table(module).items()
-        if buffer is not None and key not in non_persistent_buffers(module)
-    ]
-
-
-@contextmanager
-def _swapped(buffers: list[tuple[dict[str, Any], str, torch.Tensor]]) -> Iterator[None]:
-    current = [table[key] for table, key, _ in buffers]
-    for table, key, earlier in buffers:
-        table[key] = earlier.clone()
-    try:
-        yield
-    finally:
-        for (table, key, _), buffer in zip(buffers, current, strict=True):
-            table[key] = buffer

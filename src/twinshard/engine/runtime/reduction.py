@@ -44,7 +44,7 @@ class Reduction:
 
     def slot(self, unsharded: UnshardedGroup, bucket: Bucket, index: int) -> torch.Tensor | None:
         """Where one gradient may be computed in place, which saves copying it, unless something is there already."""
-        # The root's gradient is complete only at the end, and would keep its buffer from the head until then.
+        # The root's gradient is complete only when backward ends. Opening its buffer early would block the head's.
         if self._target(bucket) == "sum" or bucket.group.kind == "root":
             return None
         buffer = self._open_buffer(unsharded, bucket)
@@ -119,7 +119,7 @@ class Reduction:
         for buffer in self._open.values():
             if buffer.owner == owner:
                 return buffer
-        # A gradient that is wanted at once cannot wait in a local sum. The norms' then takes the root's buffer.
+        # `reduce_now` cannot use a local sum, which is the norms' only buffer, so they borrow the root's.
         kind = "root" if bucket.group.kind == "norms" else bucket.group.kind
         target = reduce_target(kind, bucket.num_buckets, frugal=self._engine.plan.frugal)
         (operation,) = self._executor.run(WriteGrads(bucket.group.number, target, bucket.index))
@@ -182,7 +182,7 @@ class Reduction:
                 self._all_reduce(shards)
 
     def _all_reduce(self, shards: GradShards) -> None:
-        """Average over the replicas. Doing so twice changes nothing, so this may take in earlier passes' `.grad`."""
+        """Average over HSDP's replicas. Earlier passes' averages in `.grad` are equal on all, and so do not change."""
         bucket = shards.bucket
         del self._not_all_reduced[bucket.params]
         start = partial(self._transport.all_reduce, bucket.name, shards.shards, sum_dtype(bucket.dtypes[0]))

@@ -8,6 +8,7 @@ from torch.distributed.tensor import DTensor
 
 from twinshard._torch import gradient_references, run_when_ready, version_of
 from twinshard.engine.params.group import Bucket, ParamGroup, ShardedParam
+from twinshard.engine.params.shards import Binding
 from twinshard.engine.runtime.buffers import BufferView
 
 Grads = Sequence[torch.Tensor | None]
@@ -48,13 +49,14 @@ class UnshardedGroup:
             self.weights = {param: tensor.data for param, tensor in zip(group.params, view.tensors, strict=True)}
         self._installed: list[torch.Tensor] = []
         with torch.enable_grad():  # A model may switch gradients back on inside its forward.
-            link = None
+            token = None
             for bucket in buckets:
-                link, *outputs = _Unshard.apply(self, bucket, link, *[param.parameter for param in bucket.params])
+                token, *outputs = _Unshard.apply(self, bucket, token, *[param.parameter for param in bucket.params])
                 self.weights.update(zip(bucket.params, outputs, strict=True))
-                # Autograd runs the newest node first, and would leave these until the block, or the model, is done.
+                # Autograd runs the newest ready node first, so this early one would wait for the rest of its block, or
+                # of the model. With priority, its reduce-scatter starts as soon as its gradients exist.
                 if bucket.index or group.kind == "head":
-                    run_when_ready(link.grad_fn)
+                    run_when_ready(token.grad_fn)
             for param, weight in self.weights.items():
                 if param.tensor_parallel:
                     shape, stride = param.parameter.shape, param.parameter.stride()
@@ -70,16 +72,19 @@ class UnshardedGroup:
         pairs = zip(self.weights.items(), originals, strict=False)
         return {param: (now, before) for (param, now), before in pairs if now.data_ptr() != before.data_ptr()}
 
-    def reshard(self, moved: Container[ShardedParam]) -> ShardedParam | None:
-        """Put the shards back. Return a parameter whose copy torch saw written or replaced, since that is now lost."""
+    def reshard(self, moved: Container[ShardedParam], repair: Callable[[Binding, object], bool]) -> ShardedParam | None:
+        """Put the shards back. Return a parameter whose copy torch saw written or replaced, since that is now lost.
+
+        `repair` is shown each binding that no longer has its weight, and says whether that was harmless.
+        """
         edited = None
         for (param, weight), installed in zip(self.weights.items(), self._installed, strict=True):
-            if not self.uses_shards and version_of(weight) and param not in moved:
-                edited = param
+            is_written = not self.uses_shards and version_of(weight) > 0 and param not in moved
             for table, key in param.bindings:
                 if table.get(key) is not installed:
-                    edited = param
+                    is_written = not repair((table, key), installed)
                 table[key] = param.parameter
+            edited = param if is_written else edited
         self.weights, self._installed, self.view = {}, [], None
         return edited
 
@@ -87,12 +92,14 @@ class UnshardedGroup:
 class _Unshard(torch.autograd.Function):
     """From the shards of one bucket to its unsharded weights. Its backward runs once all their gradients are there.
 
-    An empty tensor links each bucket to the one before it, so that all ranks reduce-scatter them in the same order.
+    That takes the place of FSDP's post-backward hook. It usually returns None for every shard, because the pass sets
+    `.grad` itself when it ends. An empty token ties each bucket to the one before it, so that all ranks reduce-scatter
+    them in the same order.
     """
 
     @staticmethod
     def forward(
-        ctx: Any, unsharded: UnshardedGroup, bucket: Bucket, link: object, *parameters: torch.Tensor
+        ctx: Any, unsharded: UnshardedGroup, bucket: Bucket, token: object, *parameters: torch.Tensor
     ) -> tuple[torch.Tensor, ...]:
         ctx.unsharded, ctx.bucket = unsharded, bucket
         ctx.set_materialize_grads(False)
@@ -100,7 +107,7 @@ class _Unshard(torch.autograd.Function):
         return weights[0].new_empty(0), *weights
 
     @staticmethod
-    def backward(ctx: Any, link: None, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+    def backward(ctx: Any, token: None, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         references = gradient_references(grads) if ctx.unsharded.uses_shards else ()
         leaves = [node for node, _ in ctx.next_functions[-len(grads) :]]
         return None, None, None, *ctx.unsharded.sink().receive(ctx.unsharded, ctx.bucket, grads, leaves, references)

@@ -6,8 +6,10 @@ from collections.abc import Callable
 import torch
 from torch import nn
 
-from twinshard._torch import profiler_range, uncompiled
-from twinshard.engine.params.group import ParamGroup, ShardedParam
+from twinshard._torch import buffer_table, parameter_table, profiler_range, uncompiled
+from twinshard.engine.params.group import ShardedParam
+from twinshard.engine.params.shards import Binding
+from twinshard.engine.params.structure import Structure
 from twinshard.engine.runtime.checks import WRITTEN_IN_FORWARD, Checker
 from twinshard.engine.runtime.executor import Executor
 from twinshard.engine.runtime.lockstep import Lockstep
@@ -23,19 +25,21 @@ class Weights:
 
     def __init__(
         self,
-        groups: list[ParamGroup],
+        structure: Structure,
         executor: Executor,
         checker: Checker,
         reduce_dtype: torch.dtype | None,
         *,
         uses_shards: bool,
     ) -> None:
-        self._groups, self._executor, self._checker, self._reduce_dtype = groups, executor, checker, reduce_dtype
+        self._groups, self._executor, self._checker = structure.groups, executor, checker
+        self._reduce_dtype = reduce_dtype
+        self._modules = {id(table := parameter_table(module)): (module, list(table)) for module in structure.names}
         self.uses_shards = uses_shards  # On one rank the shards can be the weights, and nothing is gathered.
         self.unsharded: dict[int, UnshardedGroup] = {}
         self.in_use: GroupSet = frozenset()  # The keys of `unsharded`, for quick comparison.
-        self.pinned: GroupSet = frozenset()  # The groups that the user has unsharded with `module.unshard()`.
-        self.order = BlockOrder([group.number for group in groups if group.kind == "block"])
+        self.by_user: GroupSet = frozenset()  # The groups that the user has unsharded with `module.unshard()`.
+        self.order = BlockOrder([group.number for group in self._groups if group.kind == "block"])
         self.latest_graph: Callable[[], object] = lambda: None  # It gives None once the last forward's graph is gone.
 
     @uncompiled(callees=True)
@@ -86,7 +90,7 @@ class Weights:
             if unsharded.num_users:
                 continue
             view, moved = unsharded.view, unsharded.moved()
-            edited = self.unsharded.pop(number).reshard(moved) or edited
+            edited = self.unsharded.pop(number).reshard(moved, self._undo_parametrization) or edited
             self.in_use = frozenset(self.unsharded)
             if view is not None:
                 view.was_aliased |= view.is_aliased()
@@ -96,17 +100,28 @@ class Weights:
             self._checker.drop_all(self.in_use)
             raise TwinshardError(WRITTEN_IN_FORWARD.format(edited.name))
 
-    def unpin(self) -> None:
-        if self.pinned:
-            numbers, self.pinned = self.pinned, frozenset()
+    def reshard_user_groups(self) -> None:
+        if self.by_user:
+            numbers, self.by_user = self.by_user, frozenset()
             self.reshard(numbers, check=True)
 
     def reset(self) -> None:
         """Put all shards back, whatever state an interrupted `unshard` or `reshard` has left."""
         self.unsharded.clear()
-        self.in_use = self.pinned = frozenset()
+        self.in_use = self.by_user = frozenset()
         for group in self._groups:
             for param in group.params:
                 for table, key in param.bindings:
                     if not isinstance(table.get(key), nn.Parameter | None):
                         table[key] = param.parameter
+
+    def _undo_parametrization(self, binding: Binding, weight: object) -> bool:
+        """PEFT parametrizes a weight for one call. Torch takes it for a buffer, and puts it back as one afterwards."""
+        table, key = binding
+        module, order = self._modules[id(table)]
+        if buffer_table(module).get(key) is not weight:
+            return False
+        table[key] = buffer_table(module).pop(key)
+        for name in filter(table.__contains__, order):
+            table[name] = table.pop(name)
+        return True
