@@ -108,15 +108,14 @@ def late_comparisons():
 
 @contextmanager
 def adversarial_streams(seed=0):
-    take, stock_agree = buffers.BufferPool.take, Transport.agree
+    take, agree, among_replicas = buffers.BufferPool.take, Transport.agree, Transport.agree_among_replicas
 
     def new_stream(device, check):
         return AdversarialCuda(device, seed) if device.type == "cuda" else AdversarialThread(check, seed)
 
-    def agree(self, *args):
-        result = stock_agree(self, *args)
-        is_held_back = isinstance(self.stream, AdversarialThread) and self.stream.held_back
-        return self.stream.yielding_to_peers()(result) if is_held_back else result
+    def yielding(transport, wait):
+        is_held_back = isinstance(transport.stream, AdversarialThread) and transport.stream.held_back
+        return transport.stream.yielding_to_peers()(wait) if is_held_back else wait
 
     def poisoned_take(self, resource, bucket, *args):
         view = take(self, resource, bucket, *args)
@@ -129,7 +128,8 @@ def adversarial_streams(seed=0):
     with (
         mock.patch.object(streams, "new_stream", new_stream),
         mock.patch.object(buffers.BufferPool, "take", poisoned_take),
-        mock.patch.object(Transport, "agree", agree),
+        mock.patch.object(Transport, "agree", lambda self, *args: yielding(self, agree(self, *args))),
+        mock.patch.object(Transport, "agree_among_replicas", lambda *args: yielding(args[0], among_replicas)(*args)),
         late_comparisons(),
     ):
         yield

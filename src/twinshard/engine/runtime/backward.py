@@ -123,7 +123,7 @@ class BackwardPass:
             kind = "reduce-scatter for the caller" if None in wanted else "reduce-scatter for hooks"
         self.lockstep.reach(Step(kind, (group.number,), bucket=bucket.index))
         if kind != "reduce-scatter":
-            return self._reduction.reduce_now(unsharded, bucket, grads)
+            return self._reduction.reduce_now(unsharded, bucket, grads, is_returned=None in wanted)
         self._reduction.add(unsharded, bucket, grads)
         return [None] * len(grads)
 
@@ -201,11 +201,8 @@ def _stand_in(engine: Engine, reduction: Reduction, step: Step) -> None:
     bucket = buckets[step.bucket]
     if step.kind == "reduce-scatter":
         return reduction.add(None, bucket, [None] * len(bucket.params))
-    for param, grad in zip(bucket.params, reduction.reduce_now(None, bucket, [None] * len(bucket.params)), strict=True):
-        if grad is not None and step.kind == "reduce-scatter for the caller":
-            raise TwinshardError(
-                f"torch.autograd.grad cannot return the gradient of {param.name}, which other ranks used and this one "
-                "did not. Call backward() and read `.grad` instead."
-            )
+    is_returned = step.kind == "reduce-scatter for the caller"
+    shards = reduction.reduce_now(None, bucket, [None] * len(bucket.params), is_returned=is_returned)
+    for param, grad in zip(bucket.params, shards, strict=True):
         if grad is not None:
             torch.autograd.backward(param.parameter, grad)  # This runs the parameter's hooks, as on the other ranks.

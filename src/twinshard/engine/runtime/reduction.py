@@ -12,6 +12,7 @@ from twinshard.engine.runtime.buffers import BufferView
 from twinshard.engine.runtime.engine import Engine
 from twinshard.engine.runtime.grad_shards import GradShards
 from twinshard.engine.runtime.unsharded import Grads, UnshardedGroup
+from twinshard.errors import TwinshardError
 from twinshard.plan.buffers import ReduceTarget, is_temporary, reduce_target
 from twinshard.plan.operations import Resource
 from twinshard.plan.schedule import AllReduce, Finish, ReduceScatter, WriteGrads
@@ -75,12 +76,19 @@ class Reduction:
         if self._sync.reduce_scatter and bucket.group.kind != "norms":  # The norms wait for the end of the pass.
             self._flush(resource)
 
-    def reduce_now(self, unsharded: UnshardedGroup | None, bucket: Bucket, grads: Grads) -> Grads:
+    def reduce_now(self, unsharded: UnshardedGroup | None, bucket: Bucket, grads: Grads, *, is_returned: bool) -> Grads:
         """Return finished gradient shards, for autograd to pass to hooks or to the caller of `autograd.grad`."""
         buffer = self._fill(unsharded, bucket, grads)
         shards = GradShards(bucket, self._transport.device, adopt=False, offload=self._offload)
         self._reduce_scatter(buffer.resource, buffer.view, shards, _present(grads), all_reduce=True)
         self._finish([shards], agree=True, replicas=True)
+        if is_returned and any(shards.used):  # A rank that only stands in has no way to hand its shards to the caller.
+            label, transport = "return gradients", self._transport
+            if transport.agree_among_replicas(label, transport.agree(label, [unsharded is None])())[0]:
+                raise TwinshardError(
+                    f"torch.autograd.grad cannot return the gradient of {bucket.group.name}, which some ranks ran and "
+                    "others skipped. Call backward() and read `.grad` instead."
+                )
         return shards.results()
 
     def end(self, *, failed: bool) -> None:
