@@ -30,7 +30,7 @@ def mark_fp32(model: nn.Module, param_dtype: torch.dtype | None) -> None:
     """Find what the model keeps in fp32 when it runs in `param_dtype`. Call it before the parameters are sharded."""
     if param_dtype not in _HALF:
         return
-    kept = {*_kept_by_transformers(model, param_dtype), *_kept_by_example(model)}
+    kept = {*kept_by_transformers(model, param_dtype), *_kept_by_example(model)}
     for module in model.modules():
         tensors = (*parameter_table(module).items(), *buffer_table(module).items())
         if names := {name for name, tensor in tensors if tensor in kept}:
@@ -53,19 +53,19 @@ class Precision:
         return torch.float32 if options.param_dtype in _HALF and parameter in self._kept else options.param_dtype
 
 
-def _kept_by_transformers(model: nn.Module, dtype: torch.dtype) -> Iterator[torch.Tensor]:
+def kept_by_transformers(model: nn.Module, dtype: torch.dtype) -> Iterator[torch.Tensor]:
     """Transformers has a list of patterns, and also keeps whatever a model's constructor makes in fp32."""
     if not hasattr(type(model), "_get_dtype_plan"):
         for child in model.children():
-            yield from _kept_by_transformers(child, dtype)
+            yield from kept_by_transformers(child, dtype)
         return
     pretrained: Any = model
-    patterns = [pattern.replace("*", ".*") for pattern in pretrained._get_dtype_plan(dtype)]
+    patterns = [pattern.replace("*", ".*") for pattern in pretrained._get_dtype_plan(dtype)]  # noqa: SLF001
     built: dict[str, torch.Tensor] = {}
     # Only transformers' own constructors are known to have no side effects. Some need more than a config.
     if type(model).__module__.startswith("transformers."):
         with suppress(Exception), torch.device("meta"), torch.random.fork_rng([]):
-            twin = pretrained._from_config(copy.deepcopy(pretrained.config), dtype=dtype)
+            twin = pretrained._from_config(copy.deepcopy(pretrained.config), dtype=dtype)  # noqa: SLF001
             built = dict((*twin.named_parameters(), *twin.named_buffers()))
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         name = _WRAPPERS.sub("", name)

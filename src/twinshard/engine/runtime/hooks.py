@@ -45,6 +45,7 @@ class ModelState:
     def __init__(self, root: "ModuleHook") -> None:
         self.root, self.grad_sync, self.guard = root, GradSync(), Guard()
         self.full_params: FullParams | None = None  # While the model is inside `gathered`.
+        self.before_pass: Callable[[ModuleHook], None] = lambda hook: None  # `generate` waits here for its turn.
 
     @property
     def engine(self) -> Engine | None:
@@ -242,6 +243,7 @@ class ModuleHook:
     @uncompiled(callees=False)
     def _outermost_call(self, args: Any, kwargs: Any) -> Any:
         """Scripts rely on FSDP2's root to move their inputs to the current GPU."""
+        self.model.before_pass(self)
         config = self.config if self is self.model.root else None
         if config and config.is_drop_in and config.options.mesh.device_type != "cpu":
             args, kwargs = _converted((args, kwargs), config.options.mesh.device_type)
