@@ -14,6 +14,7 @@ from twinshard.comm.groups import default_mesh, start_ranks
 from twinshard.engine.params import initialize as meta
 from twinshard.engine.params import shards
 from twinshard.engine.params.blocks import Blocks, find_blocks
+from twinshard.engine.params.precision import mark_fp32
 from twinshard.engine.runtime.build import ShardConfig
 from twinshard.engine.runtime.hooks import ModuleHook, state_of
 from twinshard.errors import TwinshardError
@@ -97,6 +98,7 @@ def shard(
     found = found if found and blocks is None else find_blocks(model, blocks)
     shards.check_agreement(options.describe() + _describe(model), options.mesh)
     options.plan_for(len(found))
+    mark_fp32(model, options.param_dtype)
     _shard_new_parameters(model, found, options, initialize=initialize)
 
     for hook in hooks:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple, get_args
 
 from twinshard.errors import TwinshardError
+from twinshard.limits import read_json
 
 Recompute = Literal["nothing", "cheap", "all"]
 Weights = Literal["regather", "host-local", "resident"]
@@ -53,7 +54,7 @@ class Plan:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Plan":
         try:
-            content = json.loads(Path(path).read_bytes())
+            content = read_json(path)
             return cls(**content | {"blocks": tuple(BlockPlan(**row) for row in content["blocks"])})
         except (OSError, ValueError, LookupError, TypeError) as error:
             raise TwinshardError(

@@ -26,7 +26,7 @@ def parse_budget(budget: Budget, *, device_bytes: int) -> int:
     if budget == "auto":
         amount = AUTO_FRACTION
     elif isinstance(budget, str):
-        match = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*([a-z]*)\s*", budget.lower())
+        match = re.fullmatch(r"\s*(\d{1,20}(?:\.\d*)?|\.\d+)\s*([a-z]*)\s*", budget.lower())
         if match and match[2] in _UNITS:
             amount = int(float(match[1]) * _UNITS[match[2]]) if match[2] else float(match[1])
     # A bare 70 is meant as gigabytes, and as bytes it would only fail later and less clearly.
