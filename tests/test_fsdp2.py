@@ -153,7 +153,7 @@ def test_every_argument_and_method_of_fsdp2_is_known():
 
 
 def _check_refusals():
-    for name, value in (("shard_placement_fn", lambda _: Shard(1)), ("dp_mesh_dims", "dp")):
+    for name, value in (("shard_placement_fn", lambda _: Shard(2)), ("dp_mesh_dims", "dp")):
         with pytest.raises(twinshard.TwinshardError, match=name):
             twinshard.fully_shard(nn.Linear(4, 4), **{name: value})
     model = build(twinshard.fully_shard)

@@ -30,7 +30,7 @@ def fully_shard(
 ) -> Any:
     """Shard a module, or a list of modules, as `torch.distributed.fsdp.fully_shard` does. Call it bottom-up.
 
-    As in FSDP2, each rank keeps its rows of its own weights, shards keep their dtype, and meta parameters stay meta.
+    As in FSDP2, each rank keeps a shard of its own weights, shards keep their dtype, and meta parameters stay meta.
     """
     modules = module if isinstance(module, list) else [module]
     if dp_mesh_dims is not None:
@@ -47,6 +47,7 @@ def fully_shard(
     ignored = set(ignored_params or ())
     # All parameters are checked before any is replaced, so that an error leaves the model as it was.
     fresh: dict[nn.Parameter, list[shards.Binding]] = {}
+    dims: dict[nn.Parameter, int] = {}
     for each in modules:
         if isinstance(each, nn.ModuleList | nn.ModuleDict) and type(each).forward is nn.Module.forward:
             raise TwinshardError(f"A {type(each).__name__} is never called. Pass its modules to fully_shard instead.")
@@ -59,20 +60,37 @@ def fully_shard(
         for name, parameter in each.named_parameters():
             if parameter in skipped or shards.is_sharded(parameter, options.mesh):
                 continue
-            shards.check_shardable(name, parameter, options.mesh)
-            if shard_placement_fn is not None and (placement := shard_placement_fn(parameter)) not in (None, Shard(0)):
-                raise TwinshardError(
-                    f"shard_placement_fn puts {name} in {placement}, but twinshard shards by rows. Remove the function."
-                )
+            placement = shard_placement_fn(parameter) if shard_placement_fn else None
+            dims[parameter] = _dim_of(placement, name, parameter, options.mesh)
+            shards.check_shardable(name, parameter, options.mesh, dims[parameter])
             fresh.setdefault(parameter, []).extend(bindings[parameter])
 
     for parameter, places in fresh.items():
         shard = shards.successor(parameter, options.mesh)
-        shards.replace(
-            parameter, shards.make_shard(parameter, options, master=False) if shard is None else shard, places
-        )
+        if shard is None:
+            shard = shards.make_shard(parameter, options, master=False, dim=dims[parameter])
+        shards.replace(parameter, shard, places)
     # Each call makes its module a root. A later call on a parent takes that over, and the first pass builds the engine.
     for each in modules:
         shards.place_buffers(each, options.mesh, from_first=False)
         make_root(configure(each, ShardConfig(options, is_block=None, ignored=ignored)))
     return module
+
+
+def _dim_of(placement: Any, name: str, parameter: nn.Parameter, mesh: DeviceMesh) -> int:
+    """The dimension that a result of `shard_placement_fn` asks for. As in FSDP2, the default is the rows."""
+    if hasattr(placement, "mesh_info"):  # Newer versions of torch can name a mesh for each parameter.
+        if placement.mesh_info.mesh != mesh:
+            raise TwinshardError(
+                f"shard_placement_fn puts {name} on a mesh of its own. Call fully_shard on its module with that mesh."
+            )
+        placement = placement.placement
+    if placement is None:
+        return 0
+    ndim = max(parameter.ndim, 1)
+    if type(placement) is not Shard or not -ndim <= placement.dim < ndim:
+        raise TwinshardError(
+            f"shard_placement_fn returned {placement!r} for {name}, which has the shape {tuple(parameter.shape)}. "
+            "Return Shard(dim) with one of its dimensions, or None for the rows."
+        )
+    return placement.dim % ndim

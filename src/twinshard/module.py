@@ -120,9 +120,8 @@ class ShardedModule(FSDPModule):
         root, state_dict = self._hook.model.root.config, copy.copy(state_dict)
         for name, parameter in cast(nn.Module, self).named_parameters(remove_duplicate=False):
             value = state_dict.get(name)
-            whole = (
-                isinstance(value, torch.Tensor) and not isinstance(value, DTensor) and value.shape == parameter.shape
-            )
+            is_alike = isinstance(value, DTensor) and value.placements == getattr(parameter, "placements", None)
+            whole = isinstance(value, torch.Tensor) and not is_alike and value.shape == parameter.shape
             if whole and root and shards.is_sharded(parameter, root.options.mesh):
                 state_dict[name] = shards.shard_like(value.detach(), parameter, root.options.mesh)  # type: ignore[index, union-attr, arg-type]
         return super().load_state_dict(state_dict, *args, **kwargs)  # type: ignore[misc]

@@ -70,16 +70,16 @@ class FullParams:
                 _exchange(param, self._casts[param], self._full[param])
 
     def write_back(self, mesh: DeviceMesh, transport: Transport) -> None:
-        """Each rank takes its rows of the first rank's parameters, where they differ from its shards on entering."""
+        """Each rank takes its part of the first rank's parameters, where they differ from its shards on entering."""
         reshaped = [local_part(full).shape != param.shape for param, full in self._full.items()]
         anywhere = transport.agree_among_replicas("leave gathered()", transport.agree("leave gathered()", reshaped)())
         for (param, full), is_reshaped in zip(self._full.items(), anywhere, strict=True):
             if not is_reshaped:
                 before = self._shards_before.pop(param)
                 value = shards.from_first_rank(local_part(full).to(before.dtype), mesh)
-                rows = shards.own_part(value, mesh, shards.row_placements(value, mesh)).to(before.device)
-                if compare([(rows.reshape(-1), before.view(-1))], before.device).differences()[0]:
-                    local_part(param.parameter).copy_(rows)
+                part = param.own_part(value).to(before.device).contiguous()
+                if compare([(part.view(-1), before.reshape(-1))], before.device).differences()[0]:
+                    local_part(param.parameter).copy_(part)
         if any(anywhere):
             name = list(self._full)[anywhere.index(True)].name
             raise TwinshardError(

@@ -11,11 +11,12 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from twinshard._torch import local_tensor, version_of
-from twinshard.engine.params.shards import Binding, own_part, tensor_parallel_layout, wrapper_storages
+from twinshard.engine.params.shards import Binding, own_part, placements_along, tensor_parallel_layout, wrapper_storages
 from twinshard.errors import TwinshardError
 from twinshard.options import Options
 from twinshard.plan.layout import Layout, lay_out, split_into_buckets
 from twinshard.plan.partition import GroupKind
+from twinshard.plan.placement import Chunking
 from twinshard.plan.routes import Route
 
 
@@ -32,14 +33,23 @@ class ShardedParam:
         self.tensor_parallel = tensor_parallel_layout(self.parameter, options.mesh)
         full = torch.empty(parameter.shape, device="meta")
         self.shape = (own_part(full, *self.tensor_parallel) if self.tensor_parallel else full).shape
-        self.strides = torch.empty(self.shape, device="meta").stride()
         self.dtype = dtype
-        # A chunk is a shard, padded to the same size on all ranks. Every rank holds a scalar whole, so that travels
-        # as a vector with one equal entry for each rank.
-        self.chunk_numel = -(-self.shape[0] // options.mesh.shape[-1]) * self.shape[1:].numel() if self.shape else 1
-        self.shard = local_tensor(self.parameter)
+        self._mesh, self.shard = options.mesh, local_tensor(self.parameter)
+        *replicas, placement = self.parameter.placements[: options.mesh.ndim]
+        if not all(each.is_replicate() for each in replicas) or (self.shape and not hasattr(placement, "dim")):
+            raise TwinshardError(
+                f"{name} is a DTensor with the placements {self.parameter.placements}, but must be sharded over the "
+                "last dimension of the mesh alone. Put an ordinary parameter in its place, and shard the model again."
+            )
+        self.dim: int = getattr(placement, "dim", 0)  # The dimension that is sharded.
+        self.chunking = Chunking.of(self.shape, self.dim, options.mesh.shape[-1])
+        self.shard_strides = torch.empty(self.shard.shape, device="meta").stride()
         self._wrapper_storage = wrapper_storages.setdefault(self.shard, self.parameter.untyped_storage())
         self._seen_version = -1
+
+    def own_part(self, unsharded: torch.Tensor) -> torch.Tensor:
+        """The view of an unsharded tensor that corresponds to this rank's shard."""
+        return own_part(unsharded, self._mesh, placements_along(self.dim, unsharded, self._mesh))
 
     def refresh(self) -> bool:
         """Pick up a shard that has been replaced, as by `to_empty`, and return whether torch knows of any change.
@@ -125,7 +135,7 @@ class ParamGroup:
                 name += f" ({len(trained)} trained parameters, {digest:08x})"
             below = self.route.pack_below_bytes if self.kind == "block" and split else float("inf")
             spans = split_into_buckets(
-                [param.chunk_numel * dtype.itemsize for param in trained], pack_below_bytes=below
+                [param.chunking.chunk_size * dtype.itemsize for param in trained], pack_below_bytes=below
             )
             buckets = []
             for index, span in enumerate(spans):
@@ -137,9 +147,9 @@ class ParamGroup:
         return self._grad_buckets[trained]
 
     def lay_out(self, params: Sequence[ShardedParam], dtypes: Sequence[torch.dtype]) -> Layout:
-        sizes = [param.chunk_numel * dtype.itemsize for param, dtype in zip(params, dtypes, strict=True)]
+        chunks = [param.chunking.in_bytes(dtype.itemsize) for param, dtype in zip(params, dtypes, strict=True)]
         below = float("inf") if self.kind == "norms" else self.route.pack_below_bytes
-        return lay_out(sizes, self.route.num_ranks, pack_below_bytes=below)
+        return lay_out(chunks, self.route.num_ranks, pack_below_bytes=below)
 
 
 def sum_dtype(dtype: torch.dtype) -> torch.dtype:

@@ -1,10 +1,11 @@
-"""Turns full parameters into sharded ones: `Shard(0)` DTensors, chunked as FSDP2 chunks them."""
+"""Turns full parameters into sharded ones: `Shard(dim)` DTensors, chunked as FSDP2 chunks them."""
 
 import hashlib
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from itertools import zip_longest
-from typing import Any, NoReturn
+from math import prod
+from typing import Any, NoReturn, cast
 
 import torch
 import torch.distributed as dist
@@ -27,6 +28,7 @@ from twinshard._torch import (
 from twinshard.comm import groups
 from twinshard.errors import RankMismatchError, TwinshardError
 from twinshard.options import Options
+from twinshard.plan.placement import choose_shard_dim
 
 Binding = tuple[dict[str, Any], str]  # A place where a module registers a tensor: one of its tables, and the key.
 
@@ -65,7 +67,8 @@ def tensor_parallel_layout(parameter: DTensor, mesh: DeviceMesh) -> tuple[Device
 
 def own_part(whole: torch.Tensor, mesh: DeviceMesh, placements: Sequence[Placement]) -> torch.Tensor:
     """The view of `whole` that this rank holds. Chunks are rounded up, so the last ranks may hold less, or nothing."""
-    for mesh_dim, placement in enumerate(placements):
+    # A strided shard divides what tensor parallelism has left, although its mesh dimension comes first.
+    for mesh_dim, placement in sorted(enumerate(placements), key=lambda each: type(each[1]) is not Shard):
         if not placement.is_replicate():
             dim = placement.dim  # type: ignore[attr-defined]
             size = whole.shape[dim]
@@ -75,22 +78,35 @@ def own_part(whole: torch.Tensor, mesh: DeviceMesh, placements: Sequence[Placeme
     return whole
 
 
-def row_placements(tensor: torch.Tensor, mesh: DeviceMesh) -> list[Placement]:
+def placements_along(dim: int, tensor: torch.Tensor, mesh: DeviceMesh) -> list[Placement]:
     """HSDP replicates over all mesh dimensions but the last. A scalar cannot be split, so every rank holds it."""
-    return [*[Replicate()] * (mesh.ndim - 1), Shard(0) if tensor.ndim else Replicate()]
+    return [*[Replicate()] * (mesh.ndim - 1), Shard(dim) if tensor.ndim else Replicate()]
 
 
-def shard_like(whole: torch.Tensor, parameter: DTensor, mesh: DeviceMesh) -> DTensor:
-    """Shard a full tensor, which every rank has, in the same way as `parameter`. Nothing is sent."""
-    if layout := tensor_parallel_layout(parameter, mesh):
-        whole = own_part(whole, *layout)
-    local = own_part(whole, mesh, row_placements(whole, mesh)).to(
-        local_tensor(parameter).device, parameter.dtype, copy=True
+def shard_like(value: torch.Tensor, parameter: DTensor, mesh: object = None) -> DTensor:
+    """Shard a tensor as `parameter` is sharded. For a full tensor, which every rank must have, nothing is sent."""
+    if isinstance(value, DTensor):
+        value = cast(DTensor, value.to(groups.device_of(value.device_mesh))).full_tensor()
+    part = own_part(value, parameter.device_mesh, parameter.placements)
+    return make_dtensor(
+        torch.empty_like(local_tensor(parameter), device=_home_of(parameter)).copy_(part), spec_of(parameter)
     )
-    return make_dtensor(local.contiguous(), spec_of(parameter))
 
 
-def check_shardable(name: str, parameter: nn.Parameter, mesh: DeviceMesh) -> None:
+def _home_of(parameter: DTensor) -> torch.device:
+    """The device on which a parameter's shard is, or will be once it has left the meta device."""
+    return groups.device_of(parameter.device_mesh) if parameter.is_meta else local_tensor(parameter).device
+
+
+def choose_dim(parameter: torch.Tensor, mesh: DeviceMesh) -> int:
+    """The dimension that `shard` splits. Only the global shape decides, so that all ranks choose the same."""
+    factors = [_split_factor(parameter, dim) for dim in range(parameter.ndim)]
+    shape = [-(-size // factor) for size, factor in zip(parameter.shape, factors, strict=True)]
+    uneven = [dim for dim in range(parameter.ndim) if not _can_split(parameter, dim, mesh)]
+    return choose_shard_dim(shape, mesh.shape[-1], uneven)
+
+
+def check_shardable(name: str, parameter: nn.Parameter, mesh: DeviceMesh, dim: int | None = None) -> None:
     """Raise if `make_shard` cannot take a parameter. Check all parameters first, so that an error changes nothing."""
     if nn.parameter.is_lazy(parameter):
         raise TwinshardError(
@@ -113,45 +129,54 @@ def check_shardable(name: str, parameter: nn.Parameter, mesh: DeviceMesh) -> Non
                 f"{name} is already a DTensor on another mesh. For tensor parallelism, take both meshes from one "
                 "mesh with named dimensions, and pass the data-parallel one as `mesh`."
             )
-        factor = _row_split_factor(parameter)
-        if factor > 1 and parameter.shape[0] % (factor * mesh.shape[-1]):
+        dim = choose_dim(parameter, mesh) if dim is None else dim
+        if not _can_split(parameter, dim, mesh):
             raise TwinshardError(
-                f"{name} has {parameter.shape[0]} rows, which tensor parallelism and sharding cannot both split "
-                f"evenly. Pad it to a multiple of {factor * mesh.shape[-1]}."
+                f"{name} has {parameter.shape[dim]} entries in dimension {dim}, which tensor parallelism and sharding "
+                f"cannot both split evenly. Pad it to a multiple of {_split_factor(parameter, dim) * mesh.shape[-1]}."
             )
 
 
 def make_shard(
-    whole: torch.Tensor, options: Options, *, master: bool, source: torch.Tensor | None = None
+    whole: torch.Tensor, options: Options, *, master: bool, source: torch.Tensor | None = None, dim: int | None = None
 ) -> nn.Parameter:
-    """Shard `whole`, taking the values from `source` if given. A `master` copy is at least fp32."""
+    """Shard `whole` along `dim`, or the best one, with the values of `source` if given. A `master` is at least fp32."""
     mesh = options.mesh
-    placements = row_placements(whole, mesh)
+    dim = choose_dim(whole, mesh) if dim is None else dim
+    placements = placements_along(dim, whole, mesh)
     if source is None:
         source = local_tensor(whole) if isinstance(whole, DTensor) else whole
-    rows = own_part(source.detach(), mesh, placements)
+    part = own_part(source.detach(), mesh, placements)
     if isinstance(whole, DTensor):
-        # Tensor parallelism has split the rows already, but its mesh dimension comes last. A strided shard tells
+        # Tensor parallelism has split `dim` already, but its mesh dimension comes last. A strided shard tells
         # DTensor that the two splits happened in the other order.
-        if (factor := _row_split_factor(whole)) > 1:
-            placements[-1] = strided_shard(factor)
+        if (factor := _split_factor(whole, dim)) > 1:
+            placements[-1] = strided_shard(factor, dim)
         mesh = join_meshes(options.mesh, whole.device_mesh)
         _submeshes[mesh] = (options.mesh, whole.device_mesh)
         placements += whole.placements
     dtype = torch.promote_types(whole.dtype, torch.float32) if master else whole.dtype
     device = groups.device_of(mesh)
-    place = rows.device if rows.is_meta else "cpu" if options.offload else device
-    pinned = options.offload and device.type == "cuda" and not rows.is_meta
-    local = torch.empty(rows.shape, dtype=dtype, device=place, pin_memory=pinned).copy_(rows)
+    place = part.device if part.is_meta else "cpu" if options.offload else device
+    pinned = options.offload and device.type == "cuda" and not part.is_meta
+    local = torch.empty(part.shape, dtype=dtype, device=place, pin_memory=pinned).copy_(part)
     shard: Any = nn.Parameter(make_dtensor(local, make_spec(mesh, placements, whole.shape, dtype)), whole.requires_grad)
     wrapper_storages[local_tensor(shard)] = shard.untyped_storage()
     return shard
 
 
-def _row_split_factor(parameter: DTensor) -> int:
-    """The number of parts into which tensor parallelism splits the rows."""
-    sizes = [parameter.device_mesh.size(dim) for dim, kind in enumerate(parameter.placements) if kind.is_shard(0)]
-    return torch.Size(sizes).numel()
+def _split_factor(parameter: torch.Tensor, dim: int) -> int:
+    """The number of parts into which tensor parallelism splits a dimension."""
+    if not isinstance(parameter, DTensor):
+        return 1
+    sizes = zip(parameter.device_mesh.shape, parameter.placements, strict=True)
+    return prod(size for size, placement in sizes if placement.is_shard(dim))
+
+
+def _can_split(parameter: torch.Tensor, dim: int, mesh: DeviceMesh) -> bool:
+    """A dimension that tensor parallelism splits too must divide exactly, or DTensor would disagree on the chunks."""
+    factor = _split_factor(parameter, dim)
+    return factor == 1 or parameter.shape[dim] % (factor * mesh.shape[-1]) == 0
 
 
 def replace(parameter: nn.Parameter, shard: nn.Parameter, bindings: list[Binding]) -> None:

@@ -53,7 +53,7 @@ def build_engine(root: nn.Module, configs: Configs, grad_sync: GradSync, guard: 
     own_options = {module: config.options for module, config in configs.items()}
     structure = Structure(root, _blocks(root, configs), own_options, ignored, transport.route)
     facts = [
-        f"{param.name} {tuple(param.parameter.shape)} {param.dtype} in {group.name}"
+        f"{param.name} {tuple(param.parameter.shape)} {param.dtype} in {group.name}, sharded along {param.dim}"
         for group in structure.groups
         for param in group.params
     ]
@@ -94,7 +94,8 @@ def _warm_up_links(engine: Engine) -> None:
     """Have NCCL connect, and so allocate, all that the model's collectives will use."""
     options = engine.options
     dtypes = {bucket.dtypes[0] for group in engine.groups for bucket in group.grad_buckets(options.reduce_dtype)}
-    # Ranks that froze different parameters get their error from the first pass, so they must not part ways here.
+    # Agree on the answer. Ranks that froze different parameters would otherwise warm up different collectives, and
+    # hang before the first pass can report the mismatch.
     (narrow,) = groups.maximum([any(dtype != sum_dtype(dtype) for dtype in dtypes)], options.mesh)
     engine.transport.warm_up(
         narrow_gradients=bool(narrow), narrow_partial_sums=bool(narrow) and options.reduce_dtype == torch.bfloat16
@@ -115,7 +116,11 @@ def _model_options(root: nn.Module, configs: Configs) -> Options:
 
 
 def _blocks(root: nn.Module, configs: Configs) -> set[nn.Module]:
-    """Of the modules given to `fully_shard`, an embedding, a head or a backbone must not size the two buffers."""
+    """Choose the modules that share the two gather buffers.
+
+    An embedding, a head or a backbone that was given to `fully_shard` is left to the root, because it would make those
+    buffers as large as itself.
+    """
     unsure = [module for module, config in configs.items() if config.is_drop_in and module is not root]
     layers = [module for module in unsure if is_composite(module)]
     layers = layers or [module for module in unsure if not is_norm(module) and not isinstance(module, nn.Embedding)]

@@ -13,8 +13,8 @@ from twinshard.engine.params.group import Bucket, ShardedParam, sum_dtype
 class GradShards:
     """Owns the memory that a bucket's reduce-scatters land in. Compute may read it only once they have ended.
 
-    That is new memory, which stays `undivided` until the pass ends. Where `.grad` exists already, it is that instead,
-    and each contribution is divided as it is added.
+    On a step's first backward they land in one new flat tensor, `undivided`, which is divided when the pass ends.
+    If `.grad` exists already, each reduce-scatter is divided and added to it.
     """
 
     def __init__(
@@ -28,16 +28,15 @@ class GradShards:
         self.used = [grad is not None for grad in self._adopted]
         dtype = sum_dtype(bucket.dtypes[0])
         self.undivided: torch.Tensor | None = None
-        if self._on_host or not (
-            zeroed or any(self.used) or any(param.shard.dtype != dtype for param in bucket.params)
-        ):
+        adds_in_place = zeroed or any(self.used) or any(param.shard.dtype != dtype for param in bucket.params)
+        if self._on_host or not adds_in_place:
             place = torch.device("cpu") if offload else device
             pinned = offload and device.type == "cuda"
             self.undivided = torch.empty(_numel(bucket), dtype=dtype, device=place, pin_memory=pinned)
             self.shards = _split(self.undivided, bucket)
         else:
             self.shards = [
-                torch.zeros_like(param.shard) if grad is None else local_tensor(grad)
+                _zeros(param.shard) if grad is None else local_tensor(grad)
                 for param, grad in zip(bucket.params, self._adopted, strict=True)
             ]
         self._is_empty = self.undivided is not None
@@ -88,6 +87,11 @@ def _take_grad(param: ShardedParam) -> DTensor | None:
     return grad
 
 
+def _zeros(shard: torch.Tensor) -> torch.Tensor:
+    """A gradient is a plain contiguous tensor, whatever the shard is."""
+    return torch.zeros(shard.shape, dtype=shard.dtype, device=shard.device)
+
+
 def _numel(bucket: Bucket) -> int:
     return bucket.layout.shard_bytes // bucket.dtypes[0].itemsize
 
@@ -95,6 +99,6 @@ def _numel(bucket: Bucket) -> int:
 def _split(flat: torch.Tensor, bucket: Bucket) -> list[torch.Tensor]:
     itemsize = bucket.dtypes[0].itemsize
     return [
-        flat.as_strided(param.shard.shape, param.strides, slot.shard_offset_bytes // itemsize)
+        flat.as_strided(param.shard.shape, param.shard_strides, slot.shard_offset_bytes // itemsize)
         for param, slot in zip(bucket.params, bucket.layout.slots, strict=True)
     ]
