@@ -37,7 +37,7 @@ class BlockState:
         """Once the call has ended, let the copies of the large tensors that it did not write share their memory."""
         for twin, original, version in self._large:
             if version_of(original) == version:
-                twin.set_(original.detach())
+                twin.data = original.detach()
         self._large.clear()
 
     @contextmanager

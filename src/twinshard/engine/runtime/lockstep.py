@@ -26,7 +26,8 @@ class Scripts:
 
     def begin(self, kind: str, stand_in: Callable[[Step], object]) -> "Lockstep":
         """`kind` must be the same on all ranks. They get an error if it is not."""
-        script = self._scripts[kind] = self._scripts.pop(kind, None) or Script(backward=self._backward)
+        script = self._scripts.pop(kind) if kind in self._scripts else Script(backward=self._backward)
+        self._scripts[kind] = script  # The least recently used come first.
         if len(self._scripts) > _MAX_SCRIPTS:
             del self._scripts[next(iter(self._scripts))]
         return Lockstep(script, kind, stand_in, self._transport)
