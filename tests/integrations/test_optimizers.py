@@ -88,8 +88,8 @@ def test_weight_ema_matches_unsharded():
 
 
 def _check_refusals():
-    model = twinshard.shard(nn.Linear(5, 1, bias=False))  # one row, for two ranks
-    model(torch.ones(2, 5, device=DEVICE)).sum().backward()
+    model = twinshard.shard(nn.Linear(1, 1, bias=False))  # one element, for two ranks
+    model(torch.ones(2, 1, device=DEVICE)).sum().backward()
     for kind in (torch.optim.Adafactor, transformers.Adafactor, torch.optim.Muon):
         with pytest.raises(twinshard.TwinshardError, match=kind.__name__):
             kind(model.parameters()).step()

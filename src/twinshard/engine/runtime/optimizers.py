@@ -64,5 +64,7 @@ def _check_supported(optimizer: Optimizer, params: list[ShardedParam], num_ranks
                 f"Adafactor's row and column statistics do not work on the shards of {param.name}. "
                 "Use AdamW, or torchao's AdamW8bit to save memory."
             )
-        if isinstance(optimizer, torch.optim.Muon) and param.parameter.shape[0] < num_ranks:
-            raise TwinshardError(f"Muon cannot update {param.name}, which has fewer rows than ranks. Give it to AdamW.")
+        if isinstance(optimizer, torch.optim.Muon) and param.parameter.shape[param.dim] < num_ranks:
+            raise TwinshardError(
+                f"Muon cannot update {param.name}, of which some ranks hold nothing. Give it to AdamW."
+            )
