@@ -3,13 +3,15 @@
 import os
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from dataclasses import fields
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from twinshard._torch import local_tensor, make_dtensor, make_spec
 from twinshard.comm.groups import default_mesh, start_ranks
 from twinshard.engine.params import initialize as meta
 from twinshard.engine.params import shards
@@ -28,30 +30,32 @@ from twinshard.tuning.budget import BudgetTuner
 __all__ = ["gathered", "shard", "start_ranks"]
 
 _Model = TypeVar("_Model", bound=nn.Module)
+_OPTION_NAMES = {field.name for field in fields(Options)}
+_NOT_GIVEN: Any = ...  # Unlike the default of an option, which may be passed in order to undo an earlier call.
 
 
 def shard(
     model: _Model,
     *,
-    mesh: DeviceMesh | None = None,
-    blocks: Blocks | None = None,
-    param_dtype: torch.dtype | None = None,
-    reduce_dtype: torch.dtype | None = None,
-    memory_budget: Budget | None = None,
-    recompute: BlockChoice = None,
-    resident: BlockChoice = None,
-    plan: Plan | str | os.PathLike[str] | None = None,
-    route: RouteName = "auto",
-    ranks_per_host: int | None = None,
-    gather_dtype: torch.dtype | None = None,
-    offload: bool = False,
-    register_buffers: bool = False,
+    mesh: DeviceMesh | None = _NOT_GIVEN,
+    blocks: Blocks | None = _NOT_GIVEN,
+    param_dtype: torch.dtype | None = _NOT_GIVEN,
+    reduce_dtype: torch.dtype | None = _NOT_GIVEN,
+    memory_budget: Budget | None = _NOT_GIVEN,
+    recompute: BlockChoice = _NOT_GIVEN,
+    resident: BlockChoice = _NOT_GIVEN,
+    plan: Plan | str | os.PathLike[str] | None = _NOT_GIVEN,
+    route: RouteName = _NOT_GIVEN,
+    ranks_per_host: int | None = _NOT_GIVEN,
+    gather_dtype: torch.dtype | None = _NOT_GIVEN,
+    offload: bool = _NOT_GIVEN,
+    register_buffers: bool = _NOT_GIVEN,
     initialize: bool = True,
 ) -> _Model:
     """Shard a model's parameters, and so its gradients and optimizer state, in place. Call it on every rank.
 
     All ranks end up with the first rank's weights. Calling it again shards the parameters that were added since,
-    and keeps the options that are not given anew.
+    and keeps the options that are not given anew. At first those are None, False, or for `route` "auto".
 
     Args:
         mesh: The data-parallel ranks, in one dimension or as (replicate, shard) for HSDP. By default all ranks.
@@ -71,35 +75,37 @@ def shard(
         register_buffers: Take the static buffers from NCCL's registered memory, where torch offers it.
         initialize: Whether parameters on the meta device are initialised, or left for a loader to fill.
     """
+    given = {name: value for name, value in locals().items() if value is not _NOT_GIVEN and name in _OPTION_NAMES}
     if not isinstance(model, nn.Module):
         raise TwinshardError(f"shard takes an nn.Module, not a {type(model).__name__}. Pass the model.")
     refuse_stock_fsdp(model)
     hooks = [hook for module in model.modules() if (hook := ModuleHook.of(module))]
     earlier = next((config.options for hook in hooks if (config := hook.model.root.config)), None)
-    options = Options(
-        mesh=mesh if mesh is not None else earlier.mesh if earlier else default_mesh(),
-        param_dtype=param_dtype,
-        reduce_dtype=reduce_dtype,
-        gather_dtype=gather_dtype,
-        memory_budget=memory_budget,
-        recompute=recompute,
-        resident=resident,
-        plan=plan if plan is None or isinstance(plan, Plan) else Plan.load(plan),
-        route=route,
-        ranks_per_host=ranks_per_host,
-        offload=offload,
-        register_buffers=register_buffers,
-    ).completed_by(earlier)
-    for state in dict.fromkeys(hook.model for hook in hooks):
+    if mesh is None or (mesh is _NOT_GIVEN and earlier is None):
+        given["mesh"] = default_mesh()
+    if not isinstance(given.get("plan"), Plan | None):
+        given["plan"] = Plan.load(given["plan"])
+    options = earlier.updated(given) if earlier else Options(**given)
+    states = dict.fromkeys(hook.model for hook in hooks)
+    for state in states:
         if state.full_params is not None:
             raise TwinshardError("shard cannot run inside gathered(), which shards new parameters itself when it ends.")
+        if state.engine and state.engine.accumulation.incomplete():
+            raise TwinshardError("shard would lose the gradients that no_sync() holds back. Call it between steps.")
         state.reshard()
     found = [hook.module for hook in hooks if hook.config and hook.config.is_block and hook.module is not model]
-    found = found if found and blocks is None else find_blocks(model, blocks)
+    if blocks is not _NOT_GIVEN or not found:
+        found = find_blocks(model, None if blocks is _NOT_GIVEN else blocks)
     shards.check_agreement(options.describe() + _describe(model), options.mesh)
     options.plan_for(len(found))
+    if earlier:
+        _check_changes(model, earlier, options)
+    for engine in filter(None, (state.engine for state in states)):
+        engine.free_memory()  # The old engine may not be collected before the new one has made its own buffers.
     mark_fp32(model, options.param_dtype)
     _shard_new_parameters(model, found, options, initialize=initialize)
+    if earlier and earlier.param_dtype is None:
+        _add_master_weights(model, options)
 
     for hook in hooks:
         hook.config = None
@@ -130,6 +136,33 @@ def gathered(model: nn.Module) -> Iterator[None]:
         shards.check_agreement(_describe(module), engine.options.mesh)
         ignored = {parameter for config in state.configs().values() for parameter in config.ignored}
         _shard_new_parameters(module, engine.structure.blocks, engine.options, ignored=ignored)
+
+
+def _check_changes(model: nn.Module, earlier: Options, options: Options) -> None:
+    """Refuse the changes of options that the shards which exist cannot follow."""
+    sharded = [parameter for parameter in model.parameters() if shards.is_sharded(parameter, options.mesh)]
+    if sharded and options.offload != earlier.offload:
+        raise TwinshardError(
+            "offload cannot change once a model is sharded, because an optimizer's state would stay behind. "
+            f"Pass offload={options.offload} to the first call of shard, or to from_pretrained."
+        )
+    dtypes = {parameter.dtype for parameter in sharded if parameter.is_floating_point()}
+    if earlier.param_dtype and not options.param_dtype and len(dtypes) > 1:
+        raise TwinshardError(
+            "param_dtype cannot go back to None: the trained parameters now have fp32 master shards, and the frozen "
+            "ones have another dtype. Pass the dtype to compute in, such as torch.float32."
+        )
+
+
+def _add_master_weights(model: nn.Module, options: Options) -> None:
+    """Widen the trained shards that were made without mixed precision, or small updates would be rounded away."""
+    for parameter, bindings in shards.bindings_of(model).items():
+        old: Any = parameter
+        if shards.is_sharded(old, options.mesh) and shards.needs_master(old, options) and old.dtype.itemsize < 4:
+            rows = local_tensor(old).detach()
+            local = torch.empty_like(rows, dtype=torch.float32, pin_memory=rows.is_pinned()).copy_(rows)
+            spec = make_spec(old.device_mesh, old.placements, old.shape, torch.float32)
+            shards.replace(old, nn.Parameter(make_dtensor(local, spec)), bindings)
 
 
 def _describe(model: nn.Module) -> list[str]:

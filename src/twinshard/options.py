@@ -1,8 +1,8 @@
 """The options of a sharded module, checked once, before anything is changed."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
-from typing import Self, get_args
+from typing import Any, Self, get_args
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
@@ -13,7 +13,7 @@ from twinshard.plan.routes import RouteName
 from twinshard.plan.sizes import Budget, parse_budget
 
 BlockChoice = bool | int | Sequence[int] | None
-_PLAN_OPTIONS = frozenset({"memory_budget", "recompute", "resident", "plan"})
+_WAYS_TO_A_PLAN = (("memory_budget",), ("plan",), ("recompute", "resident"))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,8 +56,7 @@ class Options:
             )
         if self.memory_budget is not None:
             parse_budget(self.memory_budget, device_bytes=1)
-        by_hand = self.recompute is not None or self.resident is not None
-        if (self.memory_budget is not None) + (self.plan is not None) + by_hand > 1:
+        if len(_ways_to_a_plan(vars(self))) > 1:
             raise TwinshardError(
                 "memory_budget, plan, and recompute with resident are three ways to choose one plan. Pass only one."
             )
@@ -65,14 +64,11 @@ class Options:
     def __deepcopy__(self, memo: object) -> Self:
         return self
 
-    def completed_by(self, earlier: "Options | None") -> Self:
-        """Take from `earlier` each option that is at its default. The ways to choose a plan count as one."""
-        if earlier is None:
-            return self
-        unset = {field.name for field in fields(self) if getattr(self, field.name) is field.default}
-        if not unset >= _PLAN_OPTIONS:
-            unset -= _PLAN_OPTIONS
-        return replace(self, **{name: getattr(earlier, name) for name in unset})
+    def updated(self, given: Mapping[str, Any]) -> Self:
+        """These options with the `given` ones in their place. Another way to choose the plan replaces the earlier."""
+        ways = _ways_to_a_plan(given)
+        dropped = [name for way in _WAYS_TO_A_PLAN if ways and way not in ways for name in way]
+        return replace(self, **{**dict.fromkeys(dropped), **given})
 
     def describe(self) -> list[str]:
         """What must be the same on all ranks."""
@@ -98,6 +94,10 @@ class Options:
                 for number in range(num_blocks)
             )
         )
+
+
+def _ways_to_a_plan(options: Mapping[str, Any]) -> list[tuple[str, ...]]:
+    return [way for way in _WAYS_TO_A_PLAN if any(options.get(name) is not None for name in way)]
 
 
 def _choose(name: str, choice: BlockChoice, num_blocks: int) -> Sequence[int]:
