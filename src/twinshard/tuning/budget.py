@@ -1,64 +1,45 @@
-"""Keeps a model within its memory budget: measures the first steps under the leanest plan, then adopts the fastest.
+"""Keeps a model within its memory budget on every step.
 
-The first step gives the sizes, and the second, once kernels and links are warm, the times.
-A larger batch, or a loop that keeps more alive, brings a leaner plan before it runs and is then measured in turn.
+The first two steps run under the leanest plan and are measured: the first gives sizes, and the second, once kernels
+and links are warm, times too. After that the plan is the fastest that fits everything measured so far, on any rank.
+A batch that the measurements do not cover runs under a plan that fits its upper bound, and is measured in turn.
 """
 
-from collections.abc import Callable, Iterator
-from dataclasses import astuple, dataclass, fields, replace
-from typing import Any
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from functools import lru_cache
+from operator import itemgetter
+from typing import TypeVar
 
 import torch
 from torch import nn
 
-from twinshard._torch import buffer_table, tree_leaves
 from twinshard.comm import groups
 from twinshard.engine.runtime.engine import Engine
 from twinshard.engine.runtime.linear import SavedMatmuls
 from twinshard.engine.runtime.observer import Observer
+from twinshard.engine.runtime.reduction import Reduction
 from twinshard.errors import BudgetError
-from twinshard.plan.memory import peak_by_kind
+from twinshard.plan.choices import Plan
+from twinshard.plan.memory import peak_by_kind, static_bytes
 from twinshard.plan.planner import choose_plan, leanest_plan
 from twinshard.plan.simulator import Prediction, simulate
 from twinshard.plan.sizes import OVERHEAD, Budget
 from twinshard.plan.workload import Workload
+from twinshard.tuning.batches import BatchSize, inputs_of
 from twinshard.tuning.device import DeviceMemory
-from twinshard.tuning.memory import local_bytes, memory_by_kind
-from twinshard.tuning.profiler import StepProfiler
+from twinshard.tuning.envelope import Envelopes, merge, with_unmeasured_blocks, worst_of
+from twinshard.tuning.loop import Habits, TrainingLoop
+from twinshard.tuning.memory import FixedMemory
+from twinshard.tuning.profiler import StepProfiler, builds_graph
 
-_NUM_MEASURED_STEPS = 2
-_LINK_TIMES = ("gather_seconds", "regather_seconds", "reduce_seconds", "average_seconds")
+_Value = TypeVar("_Value")
 
-
-@dataclass
-class _StepSize:
-    """What a step asks of memory, as far as that can be told before it runs."""
-
-    numel: float = 0  # The input elements of the forward passes that wait for one backward.
-    length: float = 0
-    trained_numel: float = 0
-    keeps_gradients: float = False
-    num_passes: float = 0
-    uses_no_sync: float = False
-
-    def __iter__(self) -> Iterator[float]:
-        return iter(astuple(self))
-
-    def add_forward(self, numel: int, tensors: list[torch.Tensor], has_gradients: bool, trained_numel: int) -> None:
-        self.numel = max(self.numel, numel)
-        self.length = max([self.length, *(tensor.shape[1] for tensor in tensors if tensor.ndim > 1)])
-        self.trained_numel, self.keeps_gradients = trained_numel, self.keeps_gradients or has_gradients
-
-    def add_backward(self, syncing: bool) -> None:
-        self.num_passes += 1
-        self.uses_no_sync = self.uses_no_sync or not syncing
-
-    def exceeds(self, other: "_StepSize") -> bool:
-        names = ("numel", "length", "trained_numel", "keeps_gradients")
-        return any(getattr(self, name) > getattr(other, name) for name in names)
-
-    def covering(self, other: "_StepSize") -> "_StepSize":
-        return _StepSize(*map(max, self, other))
+_NUM_FIRST_STEPS = 2
+# Each time that batches outgrow the plan again, the next plan leaves more room for activations. Batches that keep
+# growing are then measured a logarithmic number of times, and those that do not lose no memory to a margin.
+_MARGIN_STEP, _MOST_MARGIN = 0.04, 1.2
 
 
 class BudgetTuner(Observer):
@@ -71,50 +52,63 @@ class BudgetTuner(Observer):
     def __init__(self, engine: Engine, budget: Budget) -> None:
         self._engine, self._budget = engine, budget
         self._device = DeviceMemory(engine.transport, engine.options.mesh)
-        self._read_budget()
-        self.workload: Workload | None = None  # It is the same on all ranks.
-        self.prediction: Prediction | None = None
+        self._loop, self._fixed = TrainingLoop(engine), FixedMemory(engine, self._device)
         self._profiler: StepProfiler | None = None
+        self._batch = BatchSize.of([])
+        self._habits = Habits()  # As they were when the plan was made.
+        self._peak_bytes, self._record_bytes, self._unexplained_bytes = 0, 0, 0
+        self._is_evaluating = False
+        self._growth = lru_cache(1024)(self._find_growth)
+
+        # The rest is the same on all ranks.
+        self._plan = self._fastest = self._leanest = leanest_plan(len(engine.structure.blocks))
+        self.workload: Workload | None = None
+        self.prediction: Prediction | None = None
+        self._envelopes: Envelopes = {}
         self._num_measured_steps = 0
-        self._planned_for = _StepSize()  # The most that any rank's step has asked for.
-        self._step = _StepSize()
-        self._stepped = False
-        self._graphs: list[tuple[Callable[[], object], int]] = []  # Those that wait for backward, with their sizes.
-        self._latest_numel = 0
-        self._peak_before_bytes = self._device.peak_bytes()
-        engine.adopt(leanest_plan(len(engine.structure.blocks)))
+        self._unmeasured: set[nn.Module] = set()  # The blocks that no rank has run with gradients.
+        self._outside: Callable[[Workload], Workload] = lambda workload: workload  # Adds what no batch changes.
+        self._margin = self._evaluation_margin = 1.0  # By how much a batch may outgrow the measured ones.
+        self._read_budget()
+        engine.adopt(self._leanest)
 
     def forward_begins(self, arguments: object) -> None:
-        if not torch.is_grad_enabled():
-            return
-        engine, step = self._engine, self._step
-        has_gradients = any(parameter.grad is not None for parameter in engine.structure.params)
-        new_step = step.num_passes > 0 and (self._stepped or not has_gradients)
-        if new_step:
-            step = self._step = _StepSize()
-        self._stepped = False
-        graphs = [*self._graphs, (engine.weights.latest_graph, self._latest_numel)]
-        self._graphs = [(graph, numel) for graph, numel in graphs if numel and graph() is not None]
-        if self._profiler is not None and not self._graphs:
-            self._profiler.forget_dropped_graphs()
-        tensors = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, torch.Tensor)]
-        self._latest_numel = sum(tensor.numel() for tensor in tensors)
-        trained_numel = sum(parameter.numel() for parameter in engine.structure.params if parameter.requires_grad)
-        step.add_forward(
-            self._latest_numel + sum(numel for _, numel in self._graphs), tensors, has_gradients, trained_numel
-        )
-        outgrown = self.prediction is not None and step.exceeds(self._planned_for)
-        new_step, outgrown = self._anywhere([new_step, outgrown])
-        before, self._planned_for = self._planned_for, self._planned_for.covering(step)
-        if new_step and self._profiler is not None and self._profiler.num_passes:
-            self._measured(self._profiler, before)
-            outgrown = self.prediction is not None and self._anywhere([step.exceeds(before)])[0]
-        if outgrown:
-            self._make_room(_StepSize(*self._maximum(list(before))))
-        if self._profiler is None and (outgrown or self.prediction is None):
-            self._profiler = StepProfiler(engine)
+        if self._profiler:
+            self._read_peak()
+        self._is_evaluating = not torch.is_grad_enabled()
+        if self._is_evaluating:
+            return self._before_evaluation(BatchSize.of(inputs_of(arguments)))
+        loop, plan = self._loop, self._plan
+        batch = loop.forward_begins(arguments)
+        # A steady step has this one agreement, and does nothing more.
+        flags = [loop.is_between_steps, bool(self._profiler), loop.habits != self._habits, self._is_outgrown(batch)]
+        between_steps, is_measuring, has_changed, is_outgrown = self._anywhere(flags)
+        try:
+            if between_steps and is_measuring:
+                self._finish_measuring()
+            if (between_steps and is_measuring) or (has_changed and self._envelopes):
+                # Within a step that is being measured, an earlier batch may still need its leaner plan.
+                self._replan(between_steps=between_steps, may_adopt=between_steps or not is_measuring)
+                (is_outgrown,) = self._anywhere([self._is_outgrown(batch)])
+            if is_outgrown:
+                self._make_room(batch)
+        except BudgetError:  # The caller may skip this batch and go on.
+            loop.forward_refused()
+            raise
+        finally:
+            if self._plan is not plan and self._engine.accumulation.local_sums:
+                _flush_local_sums(self._engine)
+        if self._plan is not self._engine.plan:
+            self._engine.next_plan = self._plan
+        earlier, self._batch = self._envelopes.get(self._batch.kind), batch
+        if self._profiler:
+            self._profiler.batch_begins(batch, adds_to_last=loop.has_waiting_graphs)
+        elif is_outgrown or self._num_measured_steps < _NUM_FIRST_STEPS:
+            self._start_measuring(earlier.workload if earlier and loop.has_waiting_graphs else None)
 
     def call_enters(self, module: nn.Module, arguments: object) -> SavedMatmuls | None:
+        if self._profiler is None and module in self._unmeasured and builds_graph():
+            self._start_measuring(None)  # The next step may not run this block, so do not wait for it.
         return self._profiler.call_enters(module, arguments) if self._profiler else None
 
     def call_begins(self, module: nn.Module) -> Callable[[torch.Tensor], object] | None:
@@ -131,117 +125,162 @@ class BudgetTuner(Observer):
     def backward_ends(self, *, syncing: bool) -> None:
         if self._profiler:
             self._profiler.backward_ends(syncing=syncing)
-        self._graphs, self._latest_numel = [], 0
-        self._step.add_backward(syncing)
-        self._planned_for = self._planned_for.covering(self._step)
+        self._loop.backward_ends(syncing=syncing)
 
     def optimizer_steps(self) -> None:
-        self._stepped = True
+        """A new optimizer is about to make state of unknown size, so give it the memory that the plan holds."""
+        if self._loop.optimizer_steps() and self._engine.plan != self._leanest and self._engine.is_idle:
+            self._give_memory_back()
 
-    def _measured(self, profiler: StepProfiler, size: _StepSize) -> None:
-        engine = self._engine
-        profiler.stop()
-        self._profiler = None
+    def _is_outgrown(self, batch: BatchSize) -> bool:
+        return self._growth(batch, self._margin) > self._margin
+
+    def _find_growth(self, batch: BatchSize, enough: float, any_kind: bool = False) -> float:
+        envelopes = [envelope for kind, envelope in self._envelopes.items() if any_kind or kind == batch.kind]
+        return min((batch.growth(envelope.batches, enough=enough) for envelope in envelopes), default=math.inf)
+
+    def _before_evaluation(self, batch: BatchSize) -> None:
+        """Replicas need not evaluate together, so only one replica's ranks agree. Training restores the plan."""
+        engine, margin = self._engine, self._evaluation_margin
+        if engine.plan != self._leanest:
+            (is_large,) = engine.transport.agree("plan evaluation", [self._growth(batch, margin, True) > margin])()
+            if is_large:
+                self._give_memory_back()
+
+    def _give_memory_back(self) -> None:
+        self._engine.adopt(self._leanest)
+        self._engine.free_memory()
+
+    def _make_room(self, batch: BatchSize) -> None:
+        """Refuse a batch if the least that it needs is too much. Keep the plan only if the most that it needs fits."""
+        envelope = self._envelopes.get(batch.kind)
+        least = self._outside(envelope.largest.extrapolate(batch)) if envelope and envelope.largest else None
+        own = (_peak(least, self._leanest) if least else 0, least)
+        _, least = self._combined(own, lambda ours, theirs: max(ours, theirs, key=itemgetter(0)))
+        if least is not None:
+            self._require_fit(least)
+        growth = self._combined(self._growth(batch, self._margin), max)
+        most = self.workload.scaled(time=1, memory=growth) if self.workload and growth < math.inf else None
+        if most is None or _peak(most, self._plan) > self.budget_bytes:
+            self._plan = self._leanest
+
+    def _start_measuring(self, unseen: Workload | None) -> None:
+        self._profiler = StepProfiler(self._engine, self._batch, unseen)
+        self._peak_bytes, self._record_bytes = self._device.peak_bytes(), 0
+
+    def _read_peak(self) -> None:
+        """The allocator's peak is not ours to reset, so it tells of a step only if that step set a record."""
+        before, self._peak_bytes = self._peak_bytes, self._device.peak_bytes()
+        if self._peak_bytes > before and not self._is_evaluating and self._num_measured_steps:
+            self._record_bytes = self._peak_bytes
+
+    def _finish_measuring(self) -> None:
+        own, self._profiler = self._profiler.finish() if self._profiler else {}, None
+        self._envelopes = merge(self._envelopes, self._combined(own, merge), is_later=True)
         self._num_measured_steps += 1
+
+    def _replan(self, *, between_steps: bool, may_adopt: bool) -> None:
         self._read_budget()
-        self.workload = self._agree(self._complete(profiler.workload(), size))
-        if self._num_measured_steps >= _NUM_MEASURED_STEPS:
-            self._adopt(self.workload)
-        elif sum(peak_by_kind(self.workload, engine.plan).values()) > self.budget_bytes:
-            choose_plan(self.workload, self.budget_bytes)  # This raises, and names the remedy.
+        self._habits = self._loop.habits
+        self._growth.cache_clear()
+        to_come = self._read_outside(between_steps=between_steps)
+        if not may_adopt:
+            self._plan = self._leanest
+        try:
+            for sample in filter(None, (envelope.largest for envelope in self._envelopes.values())):
+                self._require_fit(self._outside(sample.workload))
+        except BudgetError:  # Start afresh, so that the caller can go on with smaller batches.
+            self._plan, self._envelopes = self._leanest, {}
+            raise
+        if not self._envelopes:
+            return
+        # From here on the sizes are bounds and guesses. If they do not fit, the leanest plan is the answer.
+        measured = worst_of(self._envelopes.values())
+        workload = self._outside(with_unmeasured_blocks(measured))
+        workload = self.workload = replace(workload, fixed_bytes={**workload.fixed_bytes, **to_come})
+        if self._num_measured_steps >= _NUM_FIRST_STEPS and may_adopt:
+            has_run = [bool(block.input_bytes) for block in measured.blocks]
+            self._unmeasured = {block for block, ran in zip(self._engine.choices, has_run, strict=True) if not ran}
+            self._adopt(workload, has_run)
+
+    def _adopt(self, workload: Workload, has_run: list[bool]) -> None:
+        wanted = min(1 + _MARGIN_STEP * max(self._num_measured_steps - _NUM_FIRST_STEPS - 1, 0), _MOST_MARGIN)
+        plan, self._margin = self._leanest, 1.0
+        for margin in (wanted, (1 + wanted) / 2, 1.0):
+            if _peak(roomy := workload.scaled(time=1, memory=margin), self._leanest) <= self.budget_bytes:
+                plan, self._margin = choose_plan(roomy, self.budget_bytes), margin
+                break
+        choices = (
+            each if ran else each._replace(recompute="all") for each, ran in zip(plan.blocks, has_run, strict=True)
+        )
+        plan = Plan(tuple(choices), plan.frugal)
+        self._plan = self._fastest = self._plan if plan == self._plan else plan
+        self.prediction = simulate(workload, plan)
+        # A pass without gradients needs no more than one that recomputes everything.
+        plan = Plan(tuple(each._replace(recompute="all") for each in plan.blocks), plan.frugal)
+        held = sum(static_bytes(workload, plan).values())
+        self._evaluation_margin = max((self.budget_bytes - held) / max(_peak(workload, plan) - held, 1), self._margin)
+
+    def _read_outside(self, *, between_steps: bool) -> dict[str, int]:
+        """Agree on what is held outside the passes, and return apart the optimizer state that is only expected."""
+        loop, own = self._loop, self._fixed.read(between_steps=between_steps)
+        own |= loop.habits._asdict() | {"micro-batches": loop.num_micro_batches, OVERHEAD: self._overhead_bytes}
+        own["record"], self._record_bytes = self._record_bytes, 0
+        sizes = dict(zip(own, map(int, groups.maximum(list(own.values()), self._engine.options.mesh)), strict=True))
+        kinds = ("shards", "optimizer state", "transfer scratch", "other", OVERHEAD)
+
+        def outside(workload: Workload) -> Workload:
+            fixed = {kind: sizes[kind] for kind in kinds if kind in sizes}
+            fixed["other"] += self._unexplained_bytes
+            if sizes["starts_with_gradients"] and sizes["uses_no_sync"]:  # The engine copies them, to notice edits.
+                fixed["other"] += sum(block.gradient_shard_bytes for block in workload.blocks)
+            return replace(
+                workload,
+                fixed_bytes=fixed,
+                lane_bytes=sizes["lane"],
+                optimizer_transient_bytes=sizes.get("optimizer transient", 0),
+                num_micro_batches=sizes["micro-batches"],
+                keeps_gradients=bool(sizes["keeps_gradients"]),
+                uses_no_sync=bool(sizes["uses_no_sync"]),
+            )
+
+        self._outside = outside
+        if self._envelopes:  # A record shows what saved tensors do not, such as the kernels' workspaces.
+            explained = _peak(outside(worst_of(self._envelopes.values())), self._fastest) - sizes[OVERHEAD]
+            self._unexplained_bytes += max(sizes["record"] - explained, 0)
+        return {kind: size for kind, size in sizes.items() if kind == "optimizer state to come" and size}
+
+    def _require_fit(self, workload: Workload) -> None:
+        if _peak(workload, self._leanest) > self.budget_bytes:
+            choose_plan(workload, self.budget_bytes)  # This raises, and names the remedy.
 
     def _read_budget(self) -> None:
         """Read the GPU's free memory again, because kernels that load late, and other processes, take more of it."""
         budget_bytes, self._overhead_bytes = self._device.budget_and_overhead(self._budget)
-        self.budget_bytes = -int(self._maximum([-budget_bytes])[0])
-
-    def _make_room(self, before: _StepSize) -> None:
-        """Attention may store a square of the length, so assume that until the larger step has been measured."""
-        assert self.workload is not None
-        size = self._planned_for = _StepSize(*self._maximum(list(self._planned_for)))
-        more, longer = size.numel / max(before.numel, 1), size.length / max(before.length, 1)
-        workload = replace(self.workload, keeps_gradients=bool(size.keeps_gradients))
-        if size.trained_numel > before.trained_numel:  # The new gradients and state have not been measured.
-            self._engine.next_plan = leanest_plan(len(workload.blocks))
-            return
-        try:
-            self._adopt(workload.scaled(time=more, memory=more * longer))
-        except BudgetError:
-            self._engine.next_plan = leanest_plan(len(workload.blocks))
-            try:
-                choose_plan(workload.scaled(time=more, memory=more), self.budget_bytes)
-            except BudgetError:
-                # The caller may skip this batch and go on.
-                self._planned_for, self._step, self._latest_numel = before, _StepSize(), 0
-                self._engine.next_plan = None
-                raise
-
-    def _adopt(self, workload: Workload) -> None:
-        plan = self._engine.next_plan = choose_plan(workload, self.budget_bytes)
-        self.prediction = simulate(workload, plan)
-
-    def _complete(self, workload: Workload, size: _StepSize) -> Workload:
-        """Add what is held outside the passes."""
-        engine = self._engine
-        held = memory_by_kind(engine)
-        on_device = (
-            ("transfer scratch",) if engine.options.offload else ("shards", "optimizer state", "transfer scratch")
-        )
-        fixed = {kind: held[kind] for kind in on_device}
-        fixed["transfer scratch"], lane_bytes = engine.transport.split_scratch()
-        buffers = local_bytes(buffer for module in engine.structure.names for buffer in buffer_table(module).values())
-        fixed["other"] = buffers
-        if (allocated_bytes := self._device.allocated_bytes()) is not None:  # It includes other models and data.
-            elsewhere = held["shards"] + held["gradients"] + held["optimizer state"] if engine.options.offload else 0
-            fixed["other"] = max(allocated_bytes - sum(held.values()) + elsewhere, 0)
-        workload = replace(
-            workload,
-            fixed_bytes=fixed,
-            lane_bytes=lane_bytes,
-            optimizer_transient_bytes=0 if engine.options.offload else _optimizer_transient_bytes(engine),
-            num_micro_batches=int(size.num_passes),
-            keeps_gradients=bool(size.keeps_gradients),
-            uses_no_sync=bool(size.uses_no_sync),
-        )
-        # A new record of the allocator's belongs to this step, and shows what saved tensors do not, such as workspaces.
-        peak_bytes, before = self._device.peak_bytes(), self._peak_before_bytes
-        self._peak_before_bytes = peak_bytes
-        if peak_bytes > before:
-            fixed["other"] += max(peak_bytes - sum(peak_by_kind(workload, engine.plan).values()), 0)
-        return replace(workload, fixed_bytes=fixed | {OVERHEAD: self._overhead_bytes})
-
-    def _agree(self, workload: Workload) -> Workload:
-        """The worst over all ranks, but the shortest transfers: a longer one includes waiting for the others."""
-        records: list[Any] = [*workload.groups, workload]
-        places = [(record, field.name) for record in records for field in fields(record)]
-        places = [(record, name) for record, name in places if isinstance(getattr(record, name), int | float)]
-        signs = [-1 if name in _LINK_TIMES else 1 for _, name in places]
-        values = [sign * getattr(record, name) for sign, (record, name) in zip(signs, places, strict=True)]
-        agreed = self._maximum([*values, *workload.fixed_bytes.values()])
-        changes: dict[int, dict[str, Any]] = {id(record): {} for record in records}
-        for (record, name), sign, value in zip(places, signs, agreed, strict=False):
-            changes[id(record)][name] = type(getattr(record, name))(sign * value)
-        return replace(
-            workload,
-            groups=tuple(replace(group, **changes[id(group)]) for group in workload.groups),
-            fixed_bytes=dict(zip(workload.fixed_bytes, map(int, agreed[len(places) :]), strict=True)),
-            **changes[id(workload)],
-        )
+        self.budget_bytes = self._combined(budget_bytes, min)
 
     def _anywhere(self, flags: list[bool]) -> list[bool]:
         transport = self._engine.transport
         return list(transport.agree_among_replicas("plan", transport.agree("plan", flags)()))
 
-    def _maximum(self, values: list[float]) -> list[float]:
-        return groups.maximum(values, self._engine.options.mesh)
+    def _combined(self, value: _Value, combine: Callable[[_Value, _Value], _Value]) -> _Value:
+        """One rank combines the values of all, so the result is the same everywhere."""
+        for group in self._engine.options.mesh.get_all_groups():
+            if (channel := groups.channel_of(group)) is not None:
+                value = channel.broadcast(channel.reduce(value, combine))
+        return value
 
 
-def _optimizer_transient_bytes(engine: Engine) -> int:
-    """Stock optimizers need a copy of the shards with `foreach`, a few of one shard without, and nothing when fused."""
-    sizes = [local_bytes([parameter]) for parameter in engine.structure.params if parameter.requires_grad] or [0]
-    needs = [0]
-    for optimizer in engine.optimizers:
-        foreach = optimizer.defaults.get("foreach")
-        foreach = engine.transport.device.type == "cuda" if foreach is None else foreach
-        needs.append(0 if optimizer.defaults.get("fused") else sum(sizes) if foreach else 3 * max(sizes))
-    return max(needs)
+def _peak(workload: Workload, plan: Plan) -> int:
+    return sum(peak_by_kind(workload, plan).values())
+
+
+def _flush_local_sums(engine: Engine) -> None:
+    """Reduce-scatter what `no_sync()` has held back, so that the next plan can free the buffers that it is in."""
+    sync = engine.grad_sync
+    settings, sync.reduce_scatter, sync.all_reduce = (sync.reduce_scatter, sync.all_reduce), True, False
+    try:
+        engine.accumulation.discard_cleared_sums(engine.checker)
+        Reduction(engine).end(failed=False)
+    finally:
+        sync.reduce_scatter, sync.all_reduce = settings

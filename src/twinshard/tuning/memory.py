@@ -1,11 +1,13 @@
-"""Counts the memory that a sharded model holds."""
+"""Counts the memory that a sharded model holds, and the share of it that no plan can change."""
 
+from collections import Counter
 from collections.abc import Iterable
 
 import torch
 
-from twinshard._torch import local_part, tree_leaves
+from twinshard._torch import buffer_table, local_part, tree_leaves
 from twinshard.engine.runtime.engine import Engine
+from twinshard.tuning.device import DeviceMemory
 
 _BUFFER_KINDS = {
     "gather": "gather buffers",
@@ -14,6 +16,7 @@ _BUFFER_KINDS = {
     "outer": "reduce buffers",
     "sum": "held gradients",
 }
+_ADAM_STATES = 2  # An optimizer that has not stepped yet is assumed to keep this many copies of its shards.
 
 
 def local_bytes(tensors: Iterable[object]) -> int:
@@ -40,3 +43,58 @@ def memory_by_kind(engine: Engine) -> dict[str, int]:
         "host-local copies": local_bytes(engine.pool.host_copies.values()),
         "transfer scratch": engine.transport.scratch_bytes,
     }
+
+
+class FixedMemory:
+    """Owns one rank's record of what it holds whatever the plan. It is valid for as long as its engine is."""
+
+    def __init__(self, engine: Engine, device: DeviceMemory) -> None:
+        self._engine, self._device = engine, device
+        # Scratch that was released, or optimizer state that was cleared, comes back, so these never shrink.
+        self._most: Counter[str] = Counter()
+        self._other_bytes = 0
+
+    def read(self, *, between_steps: bool) -> dict[str, int]:
+        """The allocator is asked only `between_steps`, when it holds no activations."""
+        engine, held = self._engine, memory_by_kind(self._engine)
+        if between_steps:
+            tables = map(buffer_table, engine.structure.names)
+            self._other_bytes = local_bytes(buffer for table in tables for buffer in table.values())
+            if (allocated_bytes := self._device.allocated_bytes()) is not None:  # It includes other models and data.
+                on_host = held["shards"] + held["gradients"] + held["optimizer state"] if engine.options.offload else 0
+                self._other_bytes = max(allocated_bytes - sum(held.values()) + on_host, 0)
+        scratch_bytes, lane_bytes = engine.transport.split_scratch()
+        self._most |= {"transfer scratch": scratch_bytes, "lane": lane_bytes, "state": held["optimizer state"]}
+        to_come = held["optimizer state"] + _optimizer_bytes_to_come(engine) - self._most["state"]
+        on_device = {
+            "shards": held["shards"],
+            "optimizer state": self._most["state"],
+            "optimizer state to come": max(to_come, 0),
+            "optimizer transient": _optimizer_transient_bytes(engine),
+        }
+        sizes = {kind: self._most[kind] for kind in ("transfer scratch", "lane")} | {"other": self._other_bytes}
+        return sizes if engine.options.offload else on_device | sizes
+
+
+def _optimizer_bytes_to_come(engine: Engine) -> int:
+    """The state of trained parameters that have none yet. It may be loaded or made at any time, with no warning."""
+    trained = {parameter for parameter in engine.structure.params if parameter.requires_grad}
+    unclaimed, size_bytes = set(trained), 0
+    for optimizer in engine.optimizers:
+        own = {parameter for group in optimizer.param_groups for parameter in group["params"]} & trained
+        started = [parameter for parameter in own if optimizer.state.get(parameter)]
+        state_bytes = local_bytes(tree_leaves([optimizer.state[parameter] for parameter in started]))
+        size_bytes += state_bytes * (local_bytes(own) - local_bytes(started)) // max(local_bytes(started), 1)
+        unclaimed -= own
+    return size_bytes + _ADAM_STATES * local_bytes(unclaimed)
+
+
+def _optimizer_transient_bytes(engine: Engine) -> int:
+    """Stock optimizers need a copy of the shards with `foreach`, a few of one shard without, and nothing when fused."""
+    sizes = [local_bytes([parameter]) for parameter in engine.structure.params if parameter.requires_grad] or [0]
+    needs = [0]
+    for optimizer in engine.optimizers:
+        foreach = optimizer.defaults.get("foreach")
+        foreach = engine.transport.device.type == "cuda" if foreach is None else foreach
+        needs.append(0 if optimizer.defaults.get("fused") else sum(sizes) if foreach else 3 * max(sizes))
+    return max(needs)
