@@ -52,16 +52,17 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 import torch.distributed as dist
 from torch._C._dynamo import eval_frame
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensorMode, is_fake
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor.placement_types import _StridedShard
 from torch.distributed.utils import _apply_to_tensors
+from torch.optim.optimizer import _foreach_supported_types as optimizer_foreach_types
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-__all__ = ["DTensorSpec", "FakeTensorMode", "TorchDispatchMode", "tree_leaves", "tree_map_only"]
+__all__ = ["DTensorSpec", "FakeTensorMode", "TorchDispatchMode", "is_fake", "tree_leaves", "tree_map_only"]
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -152,6 +153,8 @@ def unshared_gradient_references(device: torch.device) -> frozenset[tuple[int, .
 # Unlike `to_local()`, this is the very tensor that the DTensor holds, with no autograd node.
 local_tensor: Callable[[torch.Tensor], torch.Tensor] = attrgetter("_local_tensor")
 spec_of: Callable[[torch.Tensor], DTensorSpec] = attrgetter("_spec")
+mesh_of: Callable[[torch.Tensor], DeviceMesh] = attrgetter("_spec.mesh")
+placements_of: Callable[[torch.Tensor], tuple[Placement, ...]] = attrgetter("_spec.placements")
 
 
 def local_part(tensor: torch.Tensor) -> torch.Tensor:
@@ -167,6 +170,21 @@ def make_spec(mesh: DeviceMesh, placements: Sequence[Placement], shape: torch.Si
 def make_dtensor(local: torch.Tensor, spec: DTensorSpec) -> DTensor:
     """Wrap without autograd, a device move or the constructor's bookkeeping, each of which costs more than this."""
     return DTensor.__new__(DTensor, local, spec, requires_grad=False)
+
+
+def replace_data(tensor: DTensor, value: DTensor) -> None:
+    """`tensor.data = value`, which by itself gives a DTensor the metadata of `value` and not its elements."""
+    torch.Tensor.data.__set__(tensor, value)  # type: ignore[attr-defined]
+    tensor._local_tensor, tensor._spec = value._local_tensor, value._spec
+
+
+without_torch_function = torch._C.DisableTorchFunctionSubclass
+
+
+def allow_foreach(subclass: type[torch.Tensor]) -> None:
+    """Optimizers and clipping choose their foreach kernels by exact type, from two lists that DTensor joins too."""
+    optimizer_foreach_types.append(subclass)
+    torch.utils._foreach_utils._foreach_supported_types.append(subclass)
 
 
 def join_meshes(outer: DeviceMesh, inner: DeviceMesh) -> DeviceMesh:
@@ -211,6 +229,15 @@ def will_accumulate(node: Any) -> bool | None:
 
 def has_gradient_hooks(parameter: torch.Tensor) -> bool:
     return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
+
+
+def gradient_hook_tables(parameter: torch.Tensor) -> list[dict[int, Any]]:
+    return [table for table in (parameter._backward_hooks, parameter._post_accumulate_grad_hooks) if table]
+
+
+def is_in_function_forward() -> bool:
+    """Whether the forward of an `autograd.Function` is running. Like inference mode, it switches forward AD off."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
 def move_gradient_hooks(source: torch.Tensor, target: torch.Tensor) -> None:
@@ -287,6 +314,14 @@ def with_compiler(compiler: Any, function: Callable[..., Any], *args: Any) -> An
         return function(*args)
     finally:
         eval_frame.set_eval_frame(before)
+
+
+def is_tracing() -> bool:
+    """Whether the compiler, or anything else, is running the code on fake tensors."""
+    return torch._C._get_dispatch_mode(_FAKE_MODE) is not None
+
+
+_FAKE_MODE = torch._C._TorchDispatchModeKey.FAKE
 
 
 def graph_break() -> None:
