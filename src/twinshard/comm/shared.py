@@ -13,7 +13,6 @@ import select
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from itertools import count
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -22,40 +21,18 @@ import torch
 import torch.distributed as dist
 
 from twinshard._torch import foreach_copy_
+from twinshard.comm.arena import Extent, map_extent, own_arena
 from twinshard.comm.groups import collect, timeout_of
 from twinshard.comm.links import PairedLink, Segments, add_rows
 from twinshard.comm.streams import Job
 
-_Place = tuple[int, int, int]  # of a whole allocation: its serial number, its file descriptor and its size
 _POLL_MILLISECONDS = 250
-_serials = count()
-_places: dict[int, _Place] = {}  # by address
 _pipes: "weakref.WeakSet[Connection]" = weakref.WeakSet()
 
 
 def allocated_bytes() -> int:
     """The shared memory that this process has made, and still holds."""
-    return sum(size_bytes for _, _, size_bytes in list(_places.values()))
-
-
-def _allocate(size_bytes: int) -> torch.Tensor:
-    """Anonymous shared memory: it ignores the size of /dev/shm, and no crash can leave it behind."""
-    descriptor = os.memfd_create("twinshard")
-    memory = _map(os.getpid(), descriptor, size_bytes)
-    _places[memory.data_ptr()] = (next(_serials), descriptor, size_bytes)
-    weakref.finalize(memory.untyped_storage(), _free, memory.data_ptr(), descriptor, os.getpid()).atexit = False
-    return memory
-
-
-def _free(address: int, descriptor: int, owner: int) -> None:
-    del _places[address]
-    if os.getpid() == owner:  # in a forked child the memory is still the parent's
-        os.ftruncate(descriptor, 0)  # the other ranks may still have it mapped
-    os.close(descriptor)
-
-
-def _map(process: int, descriptor: int, size_bytes: int) -> torch.Tensor:
-    return torch.from_file(f"/proc/{process}/fd/{descriptor}", shared=True, size=size_bytes, dtype=torch.uint8)
+    return sum(size for _, size in list(own_arena().extents.values())) if hasattr(os, "memfd_create") else 0
 
 
 def can_share(group: dist.ProcessGroup) -> bool:
@@ -88,7 +65,7 @@ os.register_at_fork(after_in_child=_close_pipes)
 class _Peer:
     """Another rank: the pipes to and from it, and its memory. A pipe closes when its process dies."""
 
-    def __init__(self, process: int, incoming: int, outgoing: int, timeout_seconds: float) -> None:
+    def __init__(self, process: int, arena: int, incoming: int, outgoing: int, timeout_seconds: float) -> None:
         self._process, self._timeout_seconds = process, timeout_seconds
         self._incoming = Connection(incoming, writable=False)
         self._outgoing = Connection(os.open(f"/proc/{process}/fd/{outgoing}", os.O_WRONLY), readable=False)
@@ -97,7 +74,9 @@ class _Peer:
         self._poll.register(incoming, select.POLLIN)
         self._telling = threading.Lock()  # the host and the stream's thread both write
         self._early: dict[int, Any] = {}
-        self._maps: dict[int, tuple[int, torch.Tensor]] = {}  # by descriptor
+        self._arena = os.open(f"/proc/{process}/fd/{arena}", os.O_RDWR)
+        weakref.finalize(self, os.close, self._arena)
+        self._maps: dict[Extent, torch.Tensor] = {}
 
     def tell(self, topic: int, news: Any = None) -> None:
         with self._telling:
@@ -117,13 +96,12 @@ class _Peer:
                 return
         raise TimeoutError(f"Timed out after {self._timeout_seconds:g} s of waiting for process {self._process}")
 
-    def row(self, like: torch.Tensor, number: int, place: _Place, offset: int) -> torch.Tensor:
+    def row(self, like: torch.Tensor, number: int, extent: Extent, offset: int) -> torch.Tensor:
         """One row of its segment."""
-        serial, descriptor, size_bytes = place
-        if self._maps.get(descriptor, (None,))[0] != serial:
-            self._maps[descriptor] = (serial, _map(self._process, descriptor, size_bytes))
+        if extent not in self._maps:
+            self._maps[extent] = map_extent(self._arena, extent)
         width = like.shape[1]
-        return self._maps[descriptor][1].view(like.dtype).as_strided((width,), (1,), offset + number * width)
+        return self._maps[extent].view(like.dtype).as_strided((width,), (1,), offset + number * width)
 
 
 class SharedLink(PairedLink):
@@ -131,11 +109,12 @@ class SharedLink(PairedLink):
 
     def _connect(self, group: dist.ProcessGroup, members: Sequence[int]) -> None:
         super()._connect(group, members)
+        self._arena = own_arena()
         pipes = {other: os.pipe() for other in self._others}
-        offers = collect((os.getpid(), pipes), group)
+        offers = collect((os.getpid(), self._arena.descriptor, pipes), group)
         seconds = timeout_of(group).total_seconds()
         self._peers = {
-            other: _Peer(offers[other][0], pipes[other][0], offers[other][1][self.place][1], seconds)
+            other: _Peer(*offers[other][:2], pipes[other][0], offers[other][2][self.place][1], seconds)
             for other in self._others
         }
         collect(None, group)
@@ -143,7 +122,7 @@ class SharedLink(PairedLink):
             os.close(writing_end)
 
     def allocate(self, size_bytes: int) -> torch.Tensor | None:
-        return _allocate(size_bytes) if size_bytes else None
+        return self._arena.allocate(size_bytes) if size_bytes else None
 
     def all_gather(self, segments: Segments, tag: int) -> Job:
         def read(places: dict[int, Any]) -> None:
@@ -162,7 +141,7 @@ class SharedLink(PairedLink):
         return self._exchange(segments, read, tag)
 
     def _exchange(self, segments: Segments, read: Callable[[dict[int, Any]], None], tag: int) -> Job:
-        ours = [(_places[each.untyped_storage().data_ptr()], each.storage_offset()) for each in segments]
+        ours = [(self._arena.extents[each.untyped_storage().data_ptr()], each.storage_offset()) for each in segments]
         for peer in self._peers.values():
             peer.tell(tag, ours)
         yield
