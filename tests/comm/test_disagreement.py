@@ -107,6 +107,47 @@ def test_a_rank_with_one_more_batch(ending):
         assert pool.run(_one_more_batch, ending, may_die=True, seconds=30) == [None, None]
 
 
+def _saving_alone(folder, saver, saved_before, others):
+    watchdog.TICK_SECONDS = 0.03
+    model = sharded()
+    if saved_before:
+        twinshard.save(folder, model)
+    if dist.get_rank() == saver:
+        _failure_of(lambda: twinshard.save(folder, model))
+        proof = _failure_of(lambda: model(tokens()))
+        assert "not only rank 0" in proof and "twinshard.save(" in proof, proof
+        os._exit(0)
+    with pytest.raises((RuntimeError, RankMismatchError)):
+        dist.barrier() if others == "barrier" else model(tokens()).backward()
+    return "raised"
+
+
+@pytest.mark.parametrize(
+    ("saver", "saved_before", "others"), [(0, False, "barrier"), (0, True, "training"), (1, False, "training")]
+)
+def test_a_save_on_one_rank_alone(tmp_path, saver, saved_before, others):
+    if DEVICE != "cpu" and others == "barrier":
+        pytest.skip("an NCCL barrier proves nothing")
+    with Pool(2) as pool:
+        results = pool.run(_saving_alone, tmp_path, saver, saved_before, others, may_die=True, seconds=30)
+    assert results[saver] is None and results[1 - saver] == "raised"
+
+
+def _gathering_alone(folder):
+    watchdog.TICK_SECONDS = 0.03
+    logging.getLogger("twinshard").addHandler(logging.FileHandler(folder / "log"))
+    model = sharded()
+    with pytest.raises(RuntimeError):
+        dist.barrier() if dist.get_rank() else model.head.weight.full_tensor().sum()
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="an NCCL collective does not block the host, so it proves nothing")
+def test_full_tensor_on_the_first_rank_alone(tmp_path):
+    with Pool(2) as pool:
+        pool.run(_gathering_alone, tmp_path, seconds=30)
+    assert "in different collectives" in (tmp_path / "log").read_text()
+
+
 def _impatient_model():
     return sharded(mesh=DeviceMesh.from_group(dist.new_group(timeout=timedelta(seconds=4)), DEVICE))
 
@@ -118,7 +159,7 @@ def _one_more_batch_without_proof(folder):
     model = _impatient_model()
     model(tokens()).backward()
     if dist.get_rank():
-        twinshard.save(folder / "checkpoint", model)
+        signal.pause()
     message = _failure_of(lambda: model(tokens()).backward())
     os.kill(process, signal.SIGKILL)
     return message
@@ -130,7 +171,7 @@ def test_a_stall_without_proof_is_logged_once_and_raised_at_the_timeout(tmp_path
     log = (tmp_path / "log").read_text()
     assert "timeout" in message and log.count("waiting for others") == 1, log
     for text in (message, log):
-        assert "twinshard.save(" in text and "model(tokens())" in text, text
+        assert "signal.pause()" in text and "model(tokens())" in text, text
 
 
 def _dying(how):

@@ -16,8 +16,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
+import twinshard
 from tests.parity import sharded, tokens, whole
 from tests.pool import DEVICE, Pool
+from twinshard.checkpoint.writer import RankWriter
 from twinshard.comm.health import stalls, watchdog
 from twinshard.comm.log import CollectiveLog
 from twinshard.errors import RankMismatchError
@@ -31,7 +33,7 @@ def _gradient(model):
     return whole(model.head.weight.grad)
 
 
-def _healthy_stalls():
+def _healthy_stalls(folder):
     watchdog.TICK_SECONDS, tempfile.tempdir = 0.01, "/no/such/folder"
     model, rank, one = sharded(), dist.get_rank(), torch.ones(1)
     everyone, pair = dist.new_group(backend="gloo"), dist.new_group([1, 2], backend="gloo")
@@ -54,6 +56,20 @@ def _healthy_stalls():
         stall()
         assert torch.equal(_gradient(model), expected)
 
+    # One rank is slow to come to a save. Then another's save goes on in the background while it is in a barrier.
+    slow()
+    twinshard.save(folder, model)
+    write = RankWriter.write
+
+    def slow_write(*args):
+        time.sleep(STALL_SECONDS * (rank == 1))
+        return write(*args)
+
+    with mock.patch.object(RankWriter, "write", slow_write):
+        saving = twinshard.save(folder, model, wait=rank != 1)
+        dist.barrier(everyone)
+        saving.wait()
+
     # Ranks 1 and 2 have issued a collective that rank 0 has not, but it is not what holds them up.
     work = dist.all_reduce(torch.ones(1), group=everyone, async_op=True) if rank else None
     waiting_for_a_slow_rank()
@@ -61,9 +77,9 @@ def _healthy_stalls():
     (work or dist.all_reduce(torch.ones(1), group=everyone, async_op=True)).wait()
 
 
-def test_slow_stopped_and_otherwise_busy_ranks_are_not_at_fault():
+def test_slow_stopped_and_otherwise_busy_ranks_are_not_at_fault(tmp_path):
     with Pool(3) as pool:
-        pool.run(_healthy_stalls)
+        pool.run(_healthy_stalls, tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -77,9 +93,30 @@ def test_slow_stopped_and_otherwise_busy_ranks_are_not_at_fault():
     ],
 )
 def test_only_a_cycle_is_proof(num_entries, awaited, is_proof):
-    voting = stalls.Report("here", 6, [], 5, {"a": 1}, [])
+    awaited = [(*each, "barrier") for each in awaited]
+    agreeing = stalls.Report("here", 6, [], 5, {"a": 1}, [])
     other = stalls.Report("there", num_entries, [], 0, {}, awaited)
-    assert bool(stalls.find_proof([(voting, [0]), (other, [1]), (None, [2])])) == is_proof
+    assert bool(stalls.find_proof([(agreeing, [0]), (other, [1]), (None, [2])])) == is_proof
+
+
+@pytest.mark.parametrize(
+    ("changes", "is_proof"),
+    [
+        ({"awaited_collectives": [("a", 2, "barrier")]}, True),
+        ({"awaited_entry": 7}, True),
+        ({"awaited_entry": 7, "calls": {}}, True),  # it has never connected that channel
+        ({}, False),  # it is only slow
+        ({"awaited_entry": 6}, False),  # the saving rank has made that entry
+        ({"awaited_collectives": [("a", 1, "barrier")]}, False),
+        ({"awaited_entry": 7, "calls": {"files": 4}}, False),  # it has done its part of the call
+        ({"awaited_entry": 7, "calls": None}, False),  # its background save may yet make the call
+    ],
+)
+def test_a_wait_in_a_channel_is_proof_only_if_its_peer_waits_for_it(changes, is_proof):
+    saving = stalls.Report("save", 6, [], 0, {"a": 1}, [], ("files", 4, 1))
+    other = stalls.Report("there", 6, [], 0, {}, [], None, {"files": 3})._replace(**changes)
+    assert bool(stalls.find_proof([(saving, [0]), (other, [1])])) == is_proof
+    assert not stalls.find_proof([(saving, [0]), (None, [1]), (other, [2])])
 
 
 def _patrol(store, num_ranks=2):

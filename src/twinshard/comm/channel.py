@@ -10,14 +10,14 @@ import operator
 import os
 import pickle
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import timedelta
-from itertools import count
 from typing import Any, TypeVar
 
 import torch
 
 from twinshard._torch import lazy_gloo
+from twinshard.comm import calls
 from twinshard.comm.rendezvous import Meeting
 from twinshard.comm.streams import Job, finish
 
@@ -33,12 +33,22 @@ class Channel:
     RuntimeError if a rank has died or `timeout()` has passed, and every later call then does so too.
     """
 
-    def __init__(self, meeting: Meeting, rank: int, size: int, timeout: Callable[[], timedelta]) -> None:
+    def __init__(
+        self,
+        meeting: Meeting,
+        rank: int,
+        size: int,
+        timeout: Callable[[], timedelta],
+        name: str = "",
+        ranks: Sequence[int] = (),
+    ) -> None:
+        """The watchdog knows the channel by its `name`, and the members by their `ranks` in the whole job."""
         self.rank, self.size, self._timeout = rank, size, timeout
+        self._name, self._ranks, self._num_calls = name, ranks or range(size), 1
         self._distances = [2**power for power in range((size - 1).bit_length())]
         self._parent = rank & (rank - 1)
         self._children = [rank + step for step in self._distances if rank % (2 * step) == 0 and rank + step < size]
-        self._numbers, self._is_connected = count(), False
+        self._is_connected = False
         interface = os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0]
         self._gloo = lazy_gloo(meeting.store, rank, size, timeout(), interface=interface, address=meeting.address)
         # Gloo connects two ranks at their first message, and blocks until both have got there. Do that now.
@@ -99,23 +109,27 @@ class Channel:
 
     def _new_tag(self) -> int:
         """Each exchange has its own, so that none can read what an interrupted one has left behind."""
-        return next(self._numbers) % _NUM_TAGS
+        calls.num_begun[self._name] = self._num_calls = self._num_calls + 1
+        return self._num_calls % _NUM_TAGS
 
     def _send(self, data: torch.Tensor, rank: int, tag: int) -> None:
         deadline = _deadline(self._timeout())
-        with self._failing_together():
+        with self._waiting_for(rank), self._failing_together():
             _wait(self._gloo.send([torch.tensor([len(data)], device="cpu")], rank, tag), deadline)
             if len(data):
                 _wait(self._gloo.send([data], rank, tag), deadline)
 
     def _receive(self, rank: int, tag: int, timeout: timedelta | None = None) -> torch.Tensor:
         deadline, length = _deadline(timeout or self._timeout()), torch.tensor([0], device="cpu")
-        with self._failing_together():
+        with self._waiting_for(rank), self._failing_together():
             _wait(self._gloo.recv([length], rank, tag), deadline)
             data = torch.empty(int(length), dtype=torch.uint8, device="cpu")
             if len(data):
                 _wait(self._gloo.recv([data], rank, tag), deadline)
         return data
+
+    def _waiting_for(self, rank: int) -> contextlib.AbstractContextManager[None]:
+        return calls.waiting(calls.Call(self._name, self._num_calls, self._ranks[rank]), self._hang_up)
 
     @contextlib.contextmanager
     def _failing_together(self) -> Iterator[None]:
@@ -128,11 +142,18 @@ class Channel:
             raise
 
     def _hang_up(self) -> None:
-        # Gloo has no call for this, but it closes all of its sockets when a wait on any of them times out.
-        for offset in (*self._distances, *map(operator.neg, self._distances)):
-            with contextlib.suppress(RuntimeError):
-                peer = (self.rank + offset) % self.size
-                self._gloo.recv([torch.empty(1, device="cpu")], peer, _NUM_TAGS).wait(_INSTANT)
+        offsets = (*self._distances, *map(operator.neg, self._distances))
+        hang_up(self._gloo, [(self.rank + offset) % self.size for offset in offsets])
+
+
+def hang_up(gloo: Any, peers: Iterable[int]) -> None:
+    """Close a Gloo group's sockets, which makes every wait on them raise, here and at their other ends.
+
+    Gloo has no call for this, but it closes all of its sockets when a wait on any of them times out.
+    """
+    for peer in peers:
+        with contextlib.suppress(RuntimeError):
+            gloo.recv([torch.empty(1, device="cpu")], peer, _NUM_TAGS).wait(_INSTANT)
 
 
 def _deadline(timeout: timedelta) -> float:

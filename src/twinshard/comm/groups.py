@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from twinshard._torch import backend_timeout, default_store, new_unlisted_group, shut_down_unlisted_groups
-from twinshard.comm import launchers
+from twinshard.comm import calls, launchers
 from twinshard.comm.channel import Channel
 from twinshard.comm.rendezvous import Meeting, interface_of, meet, outward_address
 from twinshard.errors import RankMismatchError, TwinshardError
@@ -123,13 +123,16 @@ def channel_of(
     if group.size() == 1 or "fake" in dist.get_backend_config(group):
         return None
     ranks, timeout = dist.get_process_group_ranks(group), partial(_longer_timeout, group, patience)
+    name = _name(purpose, ranks)
+    # Meeting takes all ranks. If some never come, then one of those who did has such a rank next to it.
+    call, calls.num_begun[name] = calls.Call(name, 1, ranks[(group.rank() + 1) % len(ranks)]), 1
     try:
-        return Channel(_meet(_name(purpose, ranks), ranks, timeout()), group.rank(), len(ranks), timeout)
+        return Channel(_meet(name, ranks, timeout(), call), group.rank(), len(ranks), timeout, name, ranks)
     except (RuntimeError, OSError) as error:
         raise RankMismatchError(
             f"Rank {dist.get_rank()} could not connect to the other ranks: {error}\n"
-            "A rank has died, or did not make this call. If neither, set GLOO_SOCKET_IFNAME to a network interface "
-            "on which the hosts reach each other."
+            "A rank has died, or did not make this call, which every rank must make. If neither, set "
+            "GLOO_SOCKET_IFNAME to a network interface on which the hosts reach each other."
         ) from error
 
 
@@ -141,8 +144,8 @@ def _name(kind: str, ranks: Sequence[int]) -> str:
     return f"twinshard-{kind}-{hashlib.sha256(str(list(ranks)).encode()).hexdigest()[:16]}"
 
 
-def _meet(name: str, ranks: Sequence[int], timeout: timedelta) -> Meeting:
-    return meet(default_store(), name, ranks.index(dist.get_rank()), len(ranks), timeout)
+def _meet(name: str, ranks: Sequence[int], timeout: timedelta, call: calls.Call | None = None) -> Meeting:
+    return meet(default_store(), name, ranks.index(dist.get_rank()), len(ranks), timeout, call)
 
 
 def collect(value: _Value, group: dist.ProcessGroup) -> list[_Value]:

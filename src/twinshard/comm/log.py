@@ -23,7 +23,7 @@ class CollectiveLog:
     """One for each process group, shared by all models that are sharded over it. It is valid until it fails."""
 
     def __init__(self, group: dist.ProcessGroup, generation: int) -> None:
-        self.ranks = tuple(dist.get_process_group_ranks(group))
+        self.group, self.ranks = group, tuple(dist.get_process_group_ranks(group))
         self.generation = generation
         self.model_numbers = count(1)
         self.num_entries = 0

@@ -6,12 +6,15 @@ import ipaddress
 import secrets
 import socket
 import struct
+import threading
 import time
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
+
+from twinshard.comm.calls import Call, waiting
 
 _SIOCGIFADDR = 0x8915  # Linux's request for the IPv4 address of an interface
 
@@ -24,7 +27,7 @@ class Meeting:
     address: str | None  # at which the others can reach this host, unless the store cannot tell
 
 
-def meet(shared: dist.Store, name: str, rank: int, size: int, timeout: timedelta) -> Meeting:
+def meet(shared: dist.Store, name: str, rank: int, size: int, timeout: timedelta, call: Call | None = None) -> Meeting:
     """Wait for all `size` ranks that call this with the same name. Each makes a fixed number of requests.
 
     Torchrun keeps its store across restarts, where the addresses of dead ranks would be found again. Its count of
@@ -32,24 +35,38 @@ def meet(shared: dist.Store, name: str, rank: int, size: int, timeout: timedelta
 
     A host's name may resolve to loopback, so the route to the store says which of its addresses the others can reach.
     The store's own host may know the store only by such a name, so rank 0 passes on how another host sees it.
+
+    Given the `call` that it belongs to, the watchdog can see this wait and cancel it.
     """
     store: Any = dist.PrefixStore(f"twinshard/{name}", shared)
-    token = secrets.token_hex(8)
+    token, cancelled = secrets.token_hex(8), threading.Event()
+
+    def cancel() -> None:
+        """Nothing interrupts a wait on the store, so supply its keys, over a connection that the wait does not hold."""
+        cancelled.set()
+        other = store.clone()
+        other.set(f"answer/{token}", "")
+        for absent in range(size if rank == 0 else 0):
+            other.compare_set(f"asks/{absent}", "", "absent ")
+
     store.set(f"asks/{rank}", f"{token} {_store_address(shared)}")
-    if rank == 0:
-        _answer(store, token, size, timeout)
-    store.wait([f"answer/{token}"], timeout)
+    with waiting(call, cancel) if call else contextlib.nullcontext():
+        if rank == 0:
+            _answer(store, token, size, timeout, cancelled)
+        store.wait([f"answer/{token}"], timeout)
+    if cancelled.is_set():
+        raise dist.DistStoreError("The others are waiting for this rank elsewhere.")
     attempt, _, target = store.get(f"answer/{token}").decode().partition(" ")
     store.add(f"{attempt}/joined", 1)
     return Meeting(dist.PrefixStore(attempt, shared), _address_towards(target) if target else None)
 
 
-def _answer(store: Any, attempt: str, size: int, timeout: timedelta) -> None:
+def _answer(store: Any, attempt: str, size: int, timeout: timedelta, cancelled: threading.Event) -> None:
     """A question may be left from an earlier attempt, so go on answering until every rank has read its answer."""
     keys, answered = [f"asks/{rank}" for rank in range(size)], set[str]()
     deadline, pause = time.monotonic() + timeout.total_seconds(), 0.001
     store.wait(keys, timeout)
-    while True:
+    while not cancelled.is_set():
         asks = dict(ask.decode().split(" ") for ask in store.multi_get(keys))
         if new := asks.keys() - answered:
             answer = f"{attempt} {next(filter(None, asks.values()), '')}"

@@ -19,6 +19,9 @@ from typing import Any
 import torch.distributed as dist
 
 from twinshard._torch import BACKWARD_FUNCTION, abort_process_groups, default_store, gloo_history
+from twinshard.comm import calls
+from twinshard.comm.calls import Call
+from twinshard.comm.channel import hang_up
 from twinshard.comm.groups import collect, timeout_of
 from twinshard.comm.health import stacks, stalls
 from twinshard.comm.log import CollectiveLog
@@ -59,6 +62,7 @@ class _Patrol:
         self._store: Any = dist.PrefixStore(log.store_prefix, default_store())
         self._errands: dict[bool, threading.Thread] = {}
         self._ticket = 0  # the number of this rank's report among all that were posted, while it stands
+        self._is_in_collective = False  # whether that report has the main thread in one of Gloo's
 
     def run(self) -> None:
         while not self.stopped.is_set() and self._log.failure is None:
@@ -82,29 +86,34 @@ class _Patrol:
             if (ticks := ticks + 1) < next_look:
                 continue
             next_look = ticks + max(ticks / 8, len(log.ranks) / _LOOKS_PER_TICK)
-            before, seen = seen, (stacks.main_thread_frames(), log.awaited())
+            before, seen = seen, (stacks.main_thread_frames(), log.awaited(), calls.awaited())
             # A busy rank is somewhere else at each look, so only a place where it has settled is news.
             if posted is None or posted != seen == before:
                 posted = seen if self._post(num_entries, *seen) else posted
-            if (seen[1] or len(log.recent) > 1) and not log.failure and (proof := self.explain()[0]):
+            is_blocked = seen[1] or seen[2] or self._is_in_collective
+            if (is_blocked or len(log.recent) > 1) and not log.failure and (proof := self.explain()[0]):
                 self._fail(proof)
 
-    def _post(self, num_entries: int, frames: list[stacks.Frame], awaited: dict[int, int]) -> bool:
+    def _post(self, num_entries: int, frames: list[stacks.Frame], awaited: dict[int, int], call: Call | None) -> bool:
         log, user = self._log, stacks.users_frame(frames)
         # Another thread's wait does not stop the main one, unless autograd runs the main thread's backward there.
         in_backward = frames and frames[0].function == BACKWARD_FUNCTION
         entry = max(awaited.values(), default=0) if in_backward else awaited.get(threading.main_thread().ident or 0, 0)
         streams = {thread.ident for thread in threading.enumerate() if thread.name == STREAM_THREAD}
         issued, collectives = gloo_history(ignored_threads=streams)
+        blocking = [(each.group, each.number, each.kind) for each in stacks.blocking_collectives(frames, collectives)]
+        self._is_in_collective = bool(blocking)
         report = stalls.Report(
             f"{user.file}:{user.line}: {user.source}" if user else "an unknown place",
             num_entries,
             list(log.recent),
             entry,
-            issued if entry else {},
-            [(each.group, each.number) for each in stacks.blocking_collectives(frames, collectives)],
+            issued if entry or call else {},
+            blocking,
+            call,
+            calls.counts_of_main_thread() if entry or blocking else None,
         )
-        if log.num_entries != num_entries or (entry and log.awaited() != awaited):
+        if log.num_entries != num_entries or (entry and log.awaited() != awaited) or calls.awaited() != call:
             return False  # the rank moved meanwhile, so the parts do not describe one moment
 
         def post(store: dist.Store) -> int:
@@ -143,6 +152,12 @@ class _Patrol:
         logger.error("%s", proof)  # the main thread may be blocked where no exception can reach it
         if dist.is_initialized() and "nccl" in dist.get_backend_config():
             abort_process_groups()  # frees a host that waits for a stuck kernel
+        with suppress(RuntimeError):  # The store may have gone meanwhile, which ends a wait on it too.
+            calls.cancel()
+        if self._is_in_collective and proof.startswith(stalls.COLLIDED):
+            # No rank is anywhere that could raise, so break the collective. Gloo's error follows the proof in the log.
+            for group in {self._log.group, dist.group.WORLD or self._log.group}:
+                hang_up(group, [(group.rank() + step) % group.size() for step in (1, -1)])
 
     def _ask(self, errand: Callable[[Any], Any]) -> Any:
         """Run `errand` on another thread, because a cut link blocks the store. None if that gives no answer.
