@@ -147,3 +147,32 @@ def _check_average_follows_compute():
 
 def test_the_replicas_all_reduce_waits_for_gradients_that_compute_has_only_queued():
     run(2, _check_average_follows_compute)
+
+
+def _check_frugal_buffer():
+    model = sharded(plan=Plan((BlockPlan(),) * 5, frugal=True))
+    engine = engine_of(model)
+    stream, take, wait, outer, alive = engine.transport.stream, engine.pool.take, engine.transport.wait, [], []
+
+    def taking(resource, *args):
+        view = take(resource, *args)
+        if resource.kind == "outer":
+            assert not any(call.args[0] is view.memory for call in share.mock_calls)
+            outer.append(weakref.ref(view.memory))
+        return view
+
+    def waiting(event):
+        wait(event)
+        alive.extend(memory() is not None for memory in outer[:1])
+
+    with (
+        mock.patch.object(stream, "share", wraps=stream.share) as share,
+        mock.patch.object(engine.pool, "take", taking),
+        mock.patch.object(engine.transport, "wait", waiting),
+    ):
+        model(tokens()).backward()
+    assert alive[0] and not alive[-1]
+
+
+def test_the_heads_temporary_buffer_lives_until_compute_has_waited_and_needs_no_record_stream():
+    run(2, _check_frugal_buffer)

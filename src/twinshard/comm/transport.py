@@ -94,14 +94,19 @@ class Transport:
             if step.link in self._links:
                 self._links[step.link].warm_up(cast(Collective, step.op), self.device)
 
-    def allocate(self, size_bytes: int) -> torch.Tensor:
-        """Static memory for transfers. Registered with NCCL, it is sent from in place."""
+    def allocate(self, size_bytes: int, *, ordered: bool = False) -> torch.Tensor:
+        """Static memory for transfers. Registered with NCCL, it is sent from in place.
+
+        Memory is `ordered` if compute uses it first, and has waited for its last transfer by the time it is freed.
+        CUDA's allocator can then reuse it at once. Any other waits until the device has caught up with the host.
+        """
         with torch.inference_mode(False):
             memory = registered_memory(self._group, size_bytes, self.device) if self._register else None
             memory = self._links["all"].allocate(size_bytes) if memory is None else memory
             if memory is None:
                 memory = torch.empty(size_bytes, dtype=torch.uint8, device=self.device)
-        self.stream.share(memory)
+        if not ordered:
+            self.stream.share(memory)
         return memory
 
     def scratch(self, name: str, size_bytes: int, lane: Lane = None) -> torch.Tensor:

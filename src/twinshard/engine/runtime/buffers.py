@@ -104,7 +104,9 @@ class BufferPool:
         escaped = last is not None and last.is_aliased()
         if buffer is None or escaped or buffer.memory.nbytes < size_bytes:
             size_bytes = max(size_bytes, buffer.memory.nbytes if buffer else least_bytes)
-            buffer = self.buffers[resource] = Buffer(self._transport.allocate(size_bytes))
+            # A frugal plan frees the outer buffer for the blocks to use. The executor holds it until that is safe.
+            memory = self._transport.allocate(size_bytes, ordered=resource.kind == "outer")
+            buffer = self.buffers[resource] = Buffer(memory)
             self.num_escapes += escaped
         if bucket not in buffer.views:
             buffer.views[bucket] = BufferView(bucket, buffer.memory)

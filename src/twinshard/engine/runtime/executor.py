@@ -22,7 +22,8 @@ class Executor:
     def __init__(self, groups: Sequence[ParamGroup], transport: Transport, pool: BufferPool, *, fp8: bool) -> None:
         self._groups, self._transport, self._pool, self._fp8 = groups, transport, pool, fp8
         self.state = State()
-        self._in_flight: deque[Event] = deque()
+        # With each event, the memory that must not be freed until compute has waited for it.
+        self._in_flight: deque[tuple[Event, torch.Tensor | None]] = deque()
         self._interrupted = False
 
     def run(self, trigger: Trigger, collective: Callable[[], Event] | None = None) -> tuple[Operation, ...]:
@@ -37,9 +38,11 @@ class Executor:
             if operation.is_transfer:
                 if operation.waits:
                     self._transport.stream.follow_compute()
-                self._in_flight.append(collective() if collective else self._all_gather(operation))
+                buffer = operation.buffer
+                held = self._pool.buffers[buffer].memory if buffer and buffer.kind == "outer" else None
+                self._in_flight.append((collective() if collective else self._all_gather(operation), held))
             elif operation.waits:
-                self._transport.wait(self._in_flight[operation.waits - 1])
+                self._transport.wait(self._in_flight[operation.waits - 1][0])
                 for _ in range(operation.waits):
                     self._in_flight.popleft()
         self._interrupted = False
@@ -107,6 +110,6 @@ class Executor:
         """After an interrupted `run`, wait for what was issued, and trust no gathered copy."""
         if self._interrupted:
             if self._in_flight:
-                self._transport.wait(self._in_flight[-1])
+                self._transport.wait(self._in_flight[-1][0])
                 self._in_flight.clear()
             self.state, self._interrupted = State(self.state.resident, self.state.host_local), False
