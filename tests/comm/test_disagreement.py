@@ -13,7 +13,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 import twinshard
-from tests.parity import Case, Net, sharded, tokens
+from tests.parity import Net, sharded, tokens
 from tests.pool import DEVICE, Pool, run
 from twinshard.comm.groups import collect
 from twinshard.comm.health import watchdog
@@ -41,14 +41,8 @@ def _failure_of(program):
     return str(caught.value)
 
 
-def _different_blocks():
-    class Skipping(Case):
-        def body(self, net, x, step):
-            for number in [0, 1, 3, 4] if dist.get_rank() else [0, 2, 3, 4]:
-                x = net.blocks[number](x)
-            return x
-
-    sharded(Skipping())(tokens()).backward()
+def _different_submodules():
+    sharded().blocks[1 if dist.get_rank() else 2](torch.ones(10, device=DEVICE))
 
 
 def _different_frozen_layers():
@@ -66,7 +60,7 @@ def _different_models_called():
 @pytest.mark.parametrize(
     ("program", "words"),
     [
-        (_different_blocks, ["rank 0: 'reduce-scatter blocks.2", "rank 1, 2: '", "test_disagreement.py:"]),
+        (_different_submodules, ["rank 0: 'end forward of blocks.2", "rank 1, 2: '", "test_disagreement.py:"]),
         (_different_frozen_layers, ["reduce-scatter blocks.2 (2 trained parameters"]),
         (_different_models_called, ["of model 1", "of model 2"]),
     ],

@@ -73,9 +73,9 @@ class Transport:
         return sum(memory.nbytes for memory in self._scratch.values())
 
     @property
-    def is_confirmed(self) -> bool:
-        """Whether nothing has been issued since the last agreement that ended."""
-        return len(self._agreements.log.recent) <= 1
+    def num_collectives(self) -> int:
+        """How many collectives and agreements this rank has issued on the group, for all models."""
+        return self._agreements.log.num_entries
 
     def warm_up(self, *, narrow_gradients: bool, narrow_partial_sums: bool) -> None:
         """Run each collective that the route will use. All ranks must call it, with the same arguments.

@@ -7,7 +7,7 @@ LOOKAHEAD = 8  # far enough to see past a run of resident blocks
 
 
 class BlockOrder:
-    """Remembers which block followed which, in each direction. Ranks that run the same blocks predict the same."""
+    """Remembers which block followed which, in each direction. All ranks visit the same, and so predict the same."""
 
     def __init__(self, blocks: Sequence[int]) -> None:
         """`None` stands for both the start and the end of a pass."""

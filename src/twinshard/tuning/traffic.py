@@ -15,6 +15,7 @@ from twinshard.plan.hardware import Hardware, KernelCost
 from twinshard.plan.layout import Layout, lay_out, split_into_buckets
 from twinshard.plan.network import Pattern
 from twinshard.plan.operations import Lane, Resource
+from twinshard.plan.placement import Chunking, choose_shard_dim
 from twinshard.plan.routes import HostCopy, RouteName, choose_route
 from twinshard.plan.sizes import estimate_overhead_bytes
 from twinshard.plan.steps import LinkName, Transfer
@@ -62,21 +63,22 @@ class Traffic:
     def cost(self, group: GroupShapes) -> GroupCost:
         """The fields of the group's cost that do not depend on its compute."""
         size, cost = self.route.num_ranks, GroupCost(name=group.name, kind=group.kind)
-        chunks = [-(-shape[0] // size) * shape[1:].numel() if shape else 1 for shape in group.shapes]
+        chunkings = [Chunking.of(shape, choose_shard_dim(shape, size), size) for shape in group.shapes]
+        chunks = [each.chunk_size for each in chunkings]
         cost = replace(cost, gradient_shard_bytes=sum(chunks) * _FP32_BYTES)
         if self._sharding.num_ranks == 1 and self._dtype == torch.float32:  # the shards are the weights
             return cost
         below = math.inf if group.kind == "norms" else self.route.pack_below_bytes
 
-        def layout(numels: list[int], dtype: torch.dtype) -> Layout:
-            return lay_out([numel * dtype.itemsize for numel in numels], size, pack_below_bytes=below)
+        def layout(span: range, dtype: torch.dtype) -> Layout:
+            return lay_out([chunkings[index].in_bytes(dtype.itemsize) for index in span], size, pack_below_bytes=below)
 
-        weights, dtype = layout(chunks, self._dtype), self._sharding.reduce_dtype or self._dtype
+        weights, dtype = layout(range(len(chunks)), self._dtype), self._sharding.reduce_dtype or self._dtype
         spans = split_into_buckets(
             [numel * dtype.itemsize for numel in chunks], pack_below_bytes=below if group.kind == "block" else math.inf
         )
         numels = [chunks[span.start : span.stop] for span in spans]
-        buckets, sums = ([layout(each, kind) for each in numels] for kind in (dtype, torch.float32))
+        buckets, sums = ([layout(span, kind) for span in spans] for kind in (dtype, torch.float32))
         # The norms' gradients are summed on each rank first, and so travel in fp32.
         sent, dtype = (sums, torch.float32) if group.kind == "norms" else (buckets, dtype)
         sizes = (dtype.itemsize, (self._sharding.reduce_dtype or torch.float32).itemsize, _FP32_BYTES)

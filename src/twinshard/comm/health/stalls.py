@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-REMEDY = "Every rank must build the same model, run the same blocks in the same order, and take as many batches."
+REMEDY = "Every rank must build the same model, call it from the same module, and take as many batches."
 CALL_REMEDY = "Every rank must make the same calls. Saving, loading and full_tensor() need all ranks, not only rank 0."
 COLLIDED = "The ranks are in different collectives of one process group"
 

@@ -60,9 +60,12 @@ class Executor:
         return self.state.kept()
 
     def lossy(self, group: ParamGroup) -> list[bool]:
-        """Which of a group's parameters are all-gathered in fp8."""
-        fp8 = self._fp8 and group.kind == "block"
-        return [fp8 and len(param.shape) > 1 and param.dtype.is_floating_point for param in group.params]
+        """Which of a group's parameters are all-gathered in fp8: its matrices, except those that it keeps wider."""
+        if not self._fp8 or group.kind != "block":
+            return [False] * len(group.params)
+        matrices = [param for param in group.params if len(param.shape) > 1 and param.dtype.is_floating_point]
+        narrowest = min((param.dtype.itemsize for param in matrices), default=0)
+        return [param in matrices and param.dtype.itemsize == narrowest for param in group.params]
 
     def own_rows(self, group: ParamGroup) -> Iterable[torch.Tensor]:
         """The flat part of each gathered weight, or else of its host-local copy, that came from this rank."""
