@@ -187,7 +187,7 @@ def follow_shards(optimizer: Optimizer) -> None:
 
 def _like_shard(field: str, value: Any, parameter: DTensor) -> Any:
     is_whole = type(value) is torch.Tensor and value.shape == parameter.shape and field != "step"
-    return shard_like(value, parameter, parameter.device_mesh) if is_whole else value
+    return shard_like(value, parameter) if is_whole else value
 
 
 @contextmanager

@@ -77,8 +77,22 @@ class WeightSources:
         if recipe.converter is None:
             return self._files.read(recipe.keys[None][0], box)
         if _stacks_experts(recipe.converter.operations):
-            return self._make(recipe, self._files.read, box.slices[0])[name][(slice(None), *box.slices[1:])]
+            parts = self._parts_of_experts(recipe, Box(box.offsets[1:], box.sizes[1:]))
+            return self._make(recipe, lambda key: self._read_part(key, parts[key]), box.slices[0])[name]
         return self._make(recipe, self._files.read)[name][box.slices]
+
+    def _parts_of_experts(self, recipe: _Recipe, wanted: Box) -> dict[str, Box]:
+        """The box of each stored tensor that goes into the `wanted` box of its expert, once the lists are joined."""
+        joins, parts, start = recipe.converter.operations[1:], dict[str, Box](), 0
+        for keys in filter(None, map(recipe.keys.get, recipe.converter.source_patterns)):
+            shape, dim = tuple(self._files.meta[keys[0]].shape), joins[0].dim - 1 if joins else 0
+            stored = Box(tuple(start * (each == dim) for each in range(len(shape))), shape)
+            parts |= dict.fromkeys(keys, (stored & wanted).within(stored))
+            start += shape[dim] if joins else 0
+        return parts
+
+    def _read_part(self, key: str, box: Box) -> torch.Tensor:
+        return self._files.read(key, box) if box.numel else self._files.meta[key].new_empty(box.sizes, device="cpu")
 
 
 def _stacks_experts(operations: list[Any]) -> bool:
