@@ -1,7 +1,7 @@
 """Parameter groups: the parameters that are all-gathered together, and the buckets in which their gradients leave."""
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from typing import cast
@@ -11,6 +11,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from twinshard._torch import local_tensor, version_of
+from twinshard.engine.params.extension import Extension, has_extension
 from twinshard.engine.params.shards import Binding, own_part, placements_along, tensor_parallel_layout, wrapper_storages
 from twinshard.errors import TwinshardError
 from twinshard.options import Options
@@ -27,7 +28,13 @@ class ShardedParam:
     """
 
     def __init__(
-        self, name: str, parameter: nn.Parameter, bindings: list[Binding], options: Options, dtype: torch.dtype
+        self,
+        name: str,
+        parameter: nn.Parameter,
+        module: nn.Module,
+        bindings: list[Binding],
+        options: Options,
+        dtype: torch.dtype,
     ) -> None:
         self.name, self.parameter, self.bindings = name, cast(DTensor, parameter), bindings
         self.tensor_parallel = tensor_parallel_layout(self.parameter, options.mesh)
@@ -44,6 +51,8 @@ class ShardedParam:
         self.dim: int = getattr(placement, "dim", 0)  # The dimension that is sharded.
         self.chunking = Chunking.of(self.shape, self.dim, options.mesh.shape[-1])
         self.shard_strides = torch.empty(self.shard.shape, device="meta").stride()
+        extended = has_extension(name, self.shard)
+        self.extension = Extension(name, self.shard, self.shape, self.dim, module, options) if extended else None
         self._wrapper_storage = wrapper_storages.setdefault(self.shard, self.parameter.untyped_storage())
         self._seen_version = -1
 
@@ -83,8 +92,10 @@ class Bucket:
     params: tuple[ShardedParam, ...]
     dtypes: tuple[torch.dtype, ...]
     layout: Layout
+    kind: GroupKind  # Whose reduce buffers it uses.
     index: int = 0  # Its position among the group's gradient buckets.
-    num_buckets: int = 1
+    buffer_number: int = 0  # Its position among those that use the group's own kind of buffer.
+    num_buckets: int = 1  # Of those.
     is_gradient: bool = False
 
     @cached_property
@@ -95,7 +106,10 @@ class Bucket:
 
     def shapes(self) -> list[Sequence[int]]:
         """A scalar's gradient is repeated for each rank, so that the reduce-scatter gives all of them the sum."""
-        return [param.shape or (self.group.route.num_ranks,) * self.is_gradient for param in self.params]
+        num_ranks = self.group.route.num_ranks
+        if self.is_gradient:
+            return [param.shape or (num_ranks,) for param in self.params]
+        return [(num_ranks, each.extension.chunk_bytes) if each.extension else each.shape for each in self.params]
 
 
 class ParamGroup:
@@ -112,8 +126,9 @@ class ParamGroup:
     ) -> None:
         self.number, self.name, self.kind, self.params = number, name, kind, tuple(params)
         self.route, self.block = route, block
-        dtypes = tuple(param.dtype for param in params)
-        self.weights = Bucket(self, name, self.params, dtypes, self.lay_out(params, dtypes))
+        self.has_extensions = any(param.extension for param in params)
+        dtypes = tuple(torch.uint8 if param.extension else param.dtype for param in params)
+        self.weights = Bucket(self, name, self.params, dtypes, self.lay_out(params, dtypes, is_gradient=False), kind)
         self._grad_buckets: dict[tuple[ShardedParam, ...], tuple[Bucket, ...]] = {(): ()}
 
     def refresh(self) -> bool:
@@ -126,28 +141,48 @@ class ParamGroup:
         """The buckets of the parameters that are trained now. Gradients travel in the dtype they are computed in."""
         trained = self.trained()
         if trained not in self._grad_buckets:
-            dtype = reduce(torch.promote_types, (param.dtype for param in trained))
-            dtype = torch.bfloat16 if (dtype, reduce_dtype) == (torch.float32, torch.bfloat16) else dtype
-            name = self.name
-            if len(trained) < len(self.params):
-                # Ranks compare collectives by name, and must notice if they froze different parameters of equal size.
-                digest = zlib.crc32(" ".join(param.name for param in trained).encode())
-                name += f" ({len(trained)} trained parameters, {digest:08x})"
-            below = self.route.pack_below_bytes if self.kind == "block" and split else float("inf")
-            spans = split_into_buckets(
-                [param.chunking.chunk_size * dtype.itemsize for param in trained], pack_below_bytes=below
-            )
-            buckets = []
-            for index, span in enumerate(spans):
-                params, dtypes = trained[span.start : span.stop], (dtype,) * len(span)
-                label = f"{name} bucket {index}" if len(spans) > 1 else name
-                layout = self.lay_out(params, dtypes)
-                buckets.append(Bucket(self, label, params, dtypes, layout, index, len(spans), is_gradient=True))
-            self._grad_buckets[trained] = tuple(buckets)
+            self._grad_buckets[trained] = self._make_grad_buckets(trained, reduce_dtype, split=split)
         return self._grad_buckets[trained]
 
-    def lay_out(self, params: Sequence[ShardedParam], dtypes: Sequence[torch.dtype]) -> Layout:
-        chunks = [param.chunking.in_bytes(dtype.itemsize) for param, dtype in zip(params, dtypes, strict=True)]
+    def _make_grad_buckets(
+        self, trained: tuple[ShardedParam, ...], reduce_dtype: torch.dtype | None, *, split: bool
+    ) -> tuple[Bucket, ...]:
+        def travels_in(params: Iterable[ShardedParam]) -> torch.dtype:
+            dtype = reduce(torch.promote_types, (param.dtype for param in params))
+            return torch.bfloat16 if (dtype, reduce_dtype) == (torch.float32, torch.bfloat16) else dtype
+
+        name = self.name
+        if len(trained) < len(self.params):
+            # Ranks compare collectives by name, and must notice if they froze different parameters of equal size.
+            digest = zlib.crc32(" ".join(param.name for param in trained).encode())
+            name += f" ({len(trained)} trained parameters, {digest:08x})"
+        # A router that is kept in fp32 must not widen its whole block's gradients, so it gets a bucket of its own.
+        largest = max(trained, key=lambda param: param.shape.numel())
+        sets_apart = split and self.kind != "norms"
+        wide = tuple(each for each in trained if sets_apart and travels_in([each, largest]) != travels_in([largest]))
+        rest = tuple(param for param in trained if param not in wide)
+        below = self.route.pack_below_bytes if self.kind == "block" and split else float("inf")
+        itemsize = travels_in(rest).itemsize
+        spans = split_into_buckets([param.chunking.chunk_size * itemsize for param in rest], pack_below_bytes=below)
+        # That one leaves through the root's reduce buffer, so that the others take the blocks' in their usual turns.
+        parts: list[tuple[tuple[ShardedParam, ...], GroupKind, int]] = [(wide, "root", 0)] if wide else []
+        parts += [(rest[span.start : span.stop], self.kind, number) for number, span in enumerate(spans)]
+        buckets = []
+        for index, (params, kind, number) in enumerate(parts):
+            dtypes = (travels_in(wide if params is wide else rest),) * len(params)
+            label, layout = f"{name} bucket {index}" if len(parts) > 1 else name, self.lay_out(params, dtypes)
+            buckets.append(Bucket(self, label, params, dtypes, layout, kind, index, number, len(spans), True))
+        return tuple(buckets)
+
+    def lay_out(
+        self, params: Sequence[ShardedParam], dtypes: Sequence[torch.dtype], *, is_gradient: bool = True
+    ) -> Layout:
+        chunks = [
+            param.extension.chunk_bytes
+            if param.extension and not is_gradient
+            else param.chunking.in_bytes(dtype.itemsize)
+            for param, dtype in zip(params, dtypes, strict=True)
+        ]
         below = float("inf") if self.kind == "norms" else self.route.pack_below_bytes
         return lay_out(chunks, self.route.num_ranks, pack_below_bytes=below)
 

@@ -76,7 +76,9 @@ class Structure:
                 path = f"{name}.{key}".lstrip(".")
                 if is_sharded(parameter, own_options.mesh):
                     dtype = self.precision.dtype_of(parameter, own_options)
-                    self.params[parameter] = ShardedParam(path, parameter, bindings[parameter], own_options, dtype)
+                    self.params[parameter] = ShardedParam(
+                        path, parameter, module, bindings[parameter], own_options, dtype
+                    )
                 elif parameter.requires_grad:
                     raise TwinshardError(
                         f"{path} was added or replaced after sharding, so each rank would train its own copy. "
