@@ -147,6 +147,18 @@ class penalty_on_the_shards(Case):
         return total
 
 
+class weight_of_a_block_read_from_outside(Case):
+    def body(self, net, x, step):
+        return super().body(net, x * net.blocks[0].up.weight[0], step)
+
+
+class update_through_data(Case):
+    def update(self, model, optimizer, step):
+        for parameter in model.parameters():
+            parameter.data = parameter.data - 0.1 * parameter.grad
+        model.zero_grad()
+
+
 class autocast(Case):
     def backward(self, model, step):
         with torch.autocast(DEVICE, torch.bfloat16):

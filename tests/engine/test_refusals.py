@@ -103,24 +103,6 @@ def weight_written_during_forward():
             sharded(with_block(forward))(tokens())
 
 
-def data_replaced():
-    model = sharded()
-    model(tokens()).backward()
-    for parameter in model.parameters():
-        parameter.data = parameter.data - 0.1 * parameter.grad
-    with refused(r"\.data = "):
-        model(tokens())
-
-
-def weight_of_a_block_read_from_outside():
-    class Reader(Case):
-        def body(self, net, x, step):
-            return x * net.blocks[0].up.weight[0]
-
-    with refused("Net used a shard"):
-        sharded(Reader())(tokens())
-
-
 def step_between_forward_and_backward():
     model = sharded()
     model(tokens()).backward()
@@ -181,8 +163,6 @@ def weights_left_on_the_meta_device():
         parameter_kept_in_a_list,
         parameter_added_after_sharding,
         weight_written_during_forward,
-        data_replaced,
-        weight_of_a_block_read_from_outside,
         step_between_forward_and_backward,
         saved_activation_edited_in_place,
         second_derivatives_of_weights,

@@ -39,25 +39,15 @@ def _check_training(variant, order):
     assert_same(train(model), train(reference), start=start)
 
 
-# PEFT reads whole weights while it adds the last three, so they need a model that is unsharded or gathered.
+# PEFT reads whole weights while it adds these three.
 READING = ["dora", "pissa", "new tokens"]
 CASES = [(variant, "adapter first") for variant in VARIANTS]
-CASES += [(variant, "gathered" if variant in READING else "shard again") for variant in VARIANTS]
+CASES += [(variant, "shard again") for variant in VARIANTS] + [(variant, "gathered") for variant in READING]
 
 
 @pytest.mark.parametrize(("variant", "order"), CASES)
 def test_adapters_train_as_unsharded(variant, order):
     run(2, _check_training, variant, order)
-
-
-def _check_reading_shards():
-    for variant in READING:
-        with pytest.raises((RuntimeError, NotImplementedError), match=r"DTensor|sharding strategy|gathered\(\)"):
-            twinshard.shard(_with_lora(twinshard.shard(llama(tied=False)), variant))
-
-
-def test_adapters_that_read_weights_do_not_take_shards_for_them():
-    run(2, _check_reading_shards)
 
 
 def _logits(model):

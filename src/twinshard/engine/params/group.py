@@ -10,9 +10,10 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from twinshard._torch import local_tensor, version_of
+from twinshard._torch import local_tensor, version_of, without_torch_function
 from twinshard.engine.params.extension import Extension, has_extension
 from twinshard.engine.params.shards import Binding, own_part, placements_along, tensor_parallel_layout, wrapper_storages
+from twinshard.engine.params.tensor import adopt_parameter
 from twinshard.errors import TwinshardError
 from twinshard.options import Options
 from twinshard.plan.layout import Layout, lay_out, split_into_buckets
@@ -37,6 +38,7 @@ class ShardedParam:
         dtype: torch.dtype,
     ) -> None:
         self.name, self.parameter, self.bindings = name, cast(DTensor, parameter), bindings
+        adopt_parameter(parameter)  # `load_state_dict(assign=True)` may have brought a stock DTensor.
         self.tensor_parallel = tensor_parallel_layout(self.parameter, options.mesh)
         full = torch.empty(parameter.shape, device="meta")
         self.shape = (own_part(full, *self.tensor_parallel) if self.tensor_parallel else full).shape
@@ -132,10 +134,12 @@ class ParamGroup:
         self._grad_buckets: dict[tuple[ShardedParam, ...], tuple[Bucket, ...]] = {(): ()}
 
     def refresh(self) -> bool:
-        return any([param.refresh() for param in self.params])  # noqa: C419, because none may be skipped.
+        with without_torch_function():  # It would cost a Python call for each attribute that is read.
+            return any([param.refresh() for param in self.params])  # noqa: C419, because none may be skipped.
 
     def trained(self) -> tuple[ShardedParam, ...]:
-        return tuple([param for param in self.params if param.parameter.requires_grad])
+        with without_torch_function():
+            return tuple([param for param in self.params if param.parameter.requires_grad])
 
     def grad_buckets(self, reduce_dtype: torch.dtype | None, *, split: bool = True) -> tuple[Bucket, ...]:
         """The buckets of the parameters that are trained now. Gradients travel in the dtype they are computed in."""

@@ -26,6 +26,8 @@ from twinshard._torch import (
     strided_shard,
 )
 from twinshard.comm import groups
+from twinshard.engine.params.tensor import WholeTensor, adopt_parameter
+from twinshard.engine.params.whole import own_part
 from twinshard.errors import RankMismatchError, TwinshardError
 from twinshard.options import Options
 from twinshard.plan.placement import choose_shard_dim
@@ -65,19 +67,6 @@ def tensor_parallel_layout(parameter: DTensor, mesh: DeviceMesh) -> tuple[Device
     return _submeshes[parameter.device_mesh][1], parameter.placements[mesh.ndim :]
 
 
-def own_part(whole: torch.Tensor, mesh: DeviceMesh, placements: Sequence[Placement]) -> torch.Tensor:
-    """The view of `whole` that this rank holds. Chunks are rounded up, so the last ranks may hold less, or nothing."""
-    # A strided shard divides what tensor parallelism has left, although its mesh dimension comes first.
-    for mesh_dim, placement in sorted(enumerate(placements), key=lambda each: type(each[1]) is not Shard):
-        if not placement.is_replicate():
-            dim = placement.dim  # type: ignore[attr-defined]
-            size = whole.shape[dim]
-            chunk = -(-size // mesh.size(mesh_dim))
-            start = min(chunk * mesh.get_local_rank(mesh_dim), size)
-            whole = whole.narrow(dim, start, min(chunk, size - start))
-    return whole
-
-
 def placements_along(dim: int, tensor: torch.Tensor, mesh: DeviceMesh) -> list[Placement]:
     """HSDP replicates over all mesh dimensions but the last. A scalar cannot be split, so every rank holds it."""
     return [*[Replicate()] * (mesh.ndim - 1), Shard(dim) if tensor.ndim else Replicate()]
@@ -112,7 +101,10 @@ def check_shardable(name: str, parameter: nn.Parameter, mesh: DeviceMesh, dim: i
         raise TwinshardError(
             f"{name} has no shape yet. Run one forward pass before sharding a model with lazy modules."
         )
-    if type(parameter) not in (nn.Parameter, DTensor) or parameter.layout != torch.strided:
+    if (
+        not (type(parameter) in (nn.Parameter, WholeTensor) or isinstance(parameter, DTensor))
+        or parameter.layout != torch.strided
+    ):
         raise TwinshardError(
             f"{name} is a {type(parameter).__name__} ({parameter.layout}), which cannot be gathered as plain memory. "
             "Shard the model with dense, unquantised parameters."
@@ -191,6 +183,7 @@ def replace(parameter: nn.Parameter, shard: nn.Parameter, bindings: list[Binding
         replacements[parameter] = shard
         if parameter.requires_grad:
             parameter.register_hook(_refuse_gradient)
+    adopt_parameter(shard)
     for table, key in bindings:
         table[key] = shard
 
