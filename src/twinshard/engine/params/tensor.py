@@ -39,8 +39,13 @@ def _torch_function(cls: type, func: Any, types: Any, args: Any = (), kwargs: An
     if op.kind is Kind.BY_TYPE:
         return _call_as_stock(ops.Call(op, args, kwargs))
     with without_torch_function():
-        if op.kind is Kind.METADATA or is_tracing():
+        if op.kind is Kind.METADATA:
             return func(*args, **kwargs)
+        if is_tracing():
+            # A partial result that leaves the graph is then completed when it is read. One that needs a gradient
+            # must stay stock, because the compiled backward expects a gradient of its class.
+            result = func(*args, **kwargs)
+            return result if getattr(result, "requires_grad", True) else adopt(result)
         if op.kind is Kind.FOREACH:
             results = step_ops.run_foreach(op, args, kwargs)
             return results if op.writes else _adopt_results(results, ops.tensors_in(args))
