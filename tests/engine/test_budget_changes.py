@@ -164,6 +164,10 @@ def test_inputs_are_found_wherever_they_are():
     found = inputs_of(((Sample(torch.ones(7)), 3), {"a": {"b": (Plain(),)}, "images": images, "ids": [[1, 2, 3]]}))
     assert [shape for _, shape in found] == [(7,), (2, 5), (3, 4, 4), (3, 2, 8), (3,)]
     assert (2, 96, 3, 4, 8) in dict(BatchSize.of(found).sizes).values()
+    deep = []
+    for _ in range(5000):
+        deep = [deep]
+    assert inputs_of(((deep,), {})) == []
     assert BatchSize.of(found).growth([BatchSize.of([("other", (9, 9))])]) == math.inf
 
 
@@ -257,6 +261,11 @@ def _check_skipped_blocks():
     loop.settle((2, 160))
     loop.model.skipped = ()
     loop.step((2, 160))
+
+    loop = Loop(8 * MIB, tower=6)  # Only one rank runs the tower while it is measured, and then the other.
+    loop.settle((2, 96), image=(8, 40) if dist.get_rank() else None)
+    loop.step((2, 96), image=None if dist.get_rank() else (8, 40))
+    assert loop.num_measured == 2
 
 
 def test_blocks_that_did_not_run_while_the_model_was_measured():

@@ -9,7 +9,7 @@ lies between 64 x 128 and 32 x 256, needs no more than the larger of them, becau
 import math
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import fields, is_dataclass
-from itertools import combinations
+from itertools import combinations, islice
 from types import ModuleType
 from typing import Any, NamedTuple, Self
 
@@ -18,6 +18,9 @@ from torch import nn
 
 Input = tuple[str, tuple[int, ...]]  # Where a tensor is among the arguments, and its shape.
 _Logs = dict[str, list[float]]
+
+# An argument may be any object, even a whole trainer, so the search for tensors in it is bounded.
+_MOST_DEPTH, _MOST_VISITS = 8, 2000
 
 
 class BatchSize(NamedTuple):
@@ -74,9 +77,9 @@ def _find(value: Any, name: str, found: list[Input], seen: set[int]) -> None:
     if isinstance(shape := _shape_of(value), tuple):
         if shape and all(shape):
             found.append((f"{name} {len(shape)}d {getattr(value, 'dtype', '')}", tuple(shape)))
-    elif id(value) not in seen and not isinstance(value, nn.Module | type | ModuleType):
+    elif len(seen) < _MOST_VISITS and id(value) not in seen and not isinstance(value, nn.Module | type | ModuleType):
         seen.add(id(value))
-        for key, item in _children(value):
+        for key, item in islice(_children(value), _MOST_VISITS - len(seen) if name.count(".") < _MOST_DEPTH else 0):
             _find(item, f"{name}.{key}", found, seen)
 
 
@@ -85,7 +88,7 @@ def _shape_of(value: Any) -> object:
         return (value.numel(),) if value.is_nested else value.shape
     if isinstance(value, list) and value and isinstance(value[0], int | float | str):
         return (len(value),)
-    return value.shape if hasattr(type(value), "__array_interface__") else None
+    return getattr(value, "shape", None) if hasattr(type(value), "__array_interface__") else None
 
 
 def _children(value: Any) -> Iterable[tuple[object, object]]:

@@ -25,13 +25,13 @@ from twinshard.plan.choices import Plan
 from twinshard.plan.memory import peak_by_kind, static_bytes
 from twinshard.plan.planner import choose_plan, leanest_plan
 from twinshard.plan.simulator import Prediction, simulate
-from twinshard.plan.sizes import OVERHEAD, Budget
+from twinshard.plan.sizes import Budget
 from twinshard.plan.workload import Workload
 from twinshard.tuning.batches import BatchSize, inputs_of
 from twinshard.tuning.device import DeviceMemory
 from twinshard.tuning.envelope import Envelopes, merge, with_unmeasured_blocks, worst_of
 from twinshard.tuning.loop import Habits, TrainingLoop
-from twinshard.tuning.memory import FixedMemory
+from twinshard.tuning.memory import FixedCosts, FixedMemory
 from twinshard.tuning.profiler import StepProfiler, builds_graph
 
 _Value = TypeVar("_Value")
@@ -56,7 +56,9 @@ class BudgetTuner(Observer):
         self._profiler: StepProfiler | None = None
         self._batch = BatchSize.of([])
         self._habits = Habits()  # As they were when the plan was made.
-        self._peak_bytes, self._record_bytes, self._unexplained_bytes = 0, 0, 0
+        self._peak_bytes = self._record_bytes = (
+            0  # The allocator's peak as last read, and one that a measured step set.
+        )
         self._is_evaluating = False
         self._growth = lru_cache(1024)(self._find_growth)
 
@@ -65,9 +67,9 @@ class BudgetTuner(Observer):
         self.workload: Workload | None = None
         self.prediction: Prediction | None = None
         self._envelopes: Envelopes = {}
-        self._num_measured_steps = 0
+        self._num_measured_steps = self._unexplained_bytes = 0
         self._unmeasured: set[nn.Module] = set()  # The blocks that no rank has run with gradients.
-        self._outside: Callable[[Workload], Workload] = lambda workload: workload  # Adds what no batch changes.
+        self._fixed_costs = FixedCosts()
         self._margin = self._evaluation_margin = 1.0  # By how much a batch may outgrow the measured ones.
         self._read_budget()
         engine.adopt(self._leanest)
@@ -154,7 +156,9 @@ class BudgetTuner(Observer):
     def _make_room(self, batch: BatchSize) -> None:
         """Refuse a batch if the least that it needs is too much. Keep the plan only if the most that it needs fits."""
         envelope = self._envelopes.get(batch.kind)
-        least = self._outside(envelope.largest.extrapolate(batch)) if envelope and envelope.largest else None
+        least = (
+            self._fixed_costs.added_to(envelope.largest.extrapolate(batch)) if envelope and envelope.largest else None
+        )
         own = (_peak(least, self._leanest) if least else 0, least)
         _, least = self._combined(own, lambda ours, theirs: max(ours, theirs, key=itemgetter(0)))
         if least is not None:
@@ -183,12 +187,12 @@ class BudgetTuner(Observer):
         self._read_budget()
         self._habits = self._loop.habits
         self._growth.cache_clear()
-        to_come = self._read_outside(between_steps=between_steps)
+        self._read_fixed_costs(between_steps=between_steps)
         if not may_adopt:
             self._plan = self._leanest
         try:
             for sample in filter(None, (envelope.largest for envelope in self._envelopes.values())):
-                self._require_fit(self._outside(sample.workload))
+                self._require_fit(self._fixed_costs.added_to(sample.workload))
         except BudgetError:  # Start afresh, so that the caller can go on with smaller batches.
             self._plan, self._envelopes = self._leanest, {}
             raise
@@ -196,8 +200,10 @@ class BudgetTuner(Observer):
             return
         # From here on the sizes are bounds and guesses. If they do not fit, the leanest plan is the answer.
         measured = worst_of(self._envelopes.values())
-        workload = self._outside(with_unmeasured_blocks(measured))
-        workload = self.workload = replace(workload, fixed_bytes={**workload.fixed_bytes, **to_come})
+        workload = self._fixed_costs.added_to(with_unmeasured_blocks(measured))
+        if to_come := self._fixed_costs.optimizer_state_to_come:
+            workload = replace(workload, fixed_bytes={**workload.fixed_bytes, "optimizer state to come": to_come})
+        self.workload = workload
         if self._num_measured_steps >= _NUM_FIRST_STEPS and may_adopt:
             has_run = [bool(block.input_bytes) for block in measured.blocks]
             self._unmeasured = {block for block, ran in zip(self._engine.choices, has_run, strict=True) if not ran}
@@ -221,34 +227,21 @@ class BudgetTuner(Observer):
         held = sum(static_bytes(workload, plan).values())
         self._evaluation_margin = max((self.budget_bytes - held) / max(_peak(workload, plan) - held, 1), self._margin)
 
-    def _read_outside(self, *, between_steps: bool) -> dict[str, int]:
-        """Agree on what is held outside the passes, and return apart the optimizer state that is only expected."""
-        loop, own = self._loop, self._fixed.read(between_steps=between_steps)
-        own |= loop.habits._asdict() | {"micro-batches": loop.num_micro_batches, OVERHEAD: self._overhead_bytes}
-        own["record"], self._record_bytes = self._record_bytes, 0
-        sizes = dict(zip(own, map(int, groups.maximum(list(own.values()), self._engine.options.mesh)), strict=True))
-        kinds = ("shards", "optimizer state", "transfer scratch", "other", OVERHEAD)
-
-        def outside(workload: Workload) -> Workload:
-            fixed = {kind: sizes[kind] for kind in kinds if kind in sizes}
-            fixed["other"] += self._unexplained_bytes
-            if sizes["starts_with_gradients"] and sizes["uses_no_sync"]:  # The engine copies them, to notice edits.
-                fixed["other"] += sum(block.gradient_shard_bytes for block in workload.blocks)
-            return replace(
-                workload,
-                fixed_bytes=fixed,
-                lane_bytes=sizes["lane"],
-                optimizer_transient_bytes=sizes.get("optimizer transient", 0),
-                num_micro_batches=sizes["micro-batches"],
-                keeps_gradients=bool(sizes["keeps_gradients"]),
-                uses_no_sync=bool(sizes["uses_no_sync"]),
-            )
-
-        self._outside = outside
+    def _read_fixed_costs(self, *, between_steps: bool) -> None:
+        habits = self._loop.habits
+        own = self._fixed.read(between_steps=between_steps)._replace(
+            overhead=self._overhead_bytes,
+            num_micro_batches=self._loop.num_micro_batches,
+            keeps_gradients=habits.keeps_gradients,
+            starts_with_gradients=habits.starts_with_gradients,
+            uses_no_sync=habits.uses_no_sync,
+        )
+        record_bytes, *agreed = map(int, groups.maximum([self._record_bytes, *own], self._engine.options.mesh))
+        costs, self._record_bytes = FixedCosts(*agreed), 0
         if self._envelopes:  # A record shows what saved tensors do not, such as the kernels' workspaces.
-            explained = _peak(outside(worst_of(self._envelopes.values())), self._fastest) - sizes[OVERHEAD]
-            self._unexplained_bytes += max(sizes["record"] - explained, 0)
-        return {kind: size for kind, size in sizes.items() if kind == "optimizer state to come" and size}
+            explained = _peak(costs.added_to(worst_of(self._envelopes.values())), self._fastest) - costs.overhead
+            self._unexplained_bytes = max(self._unexplained_bytes, record_bytes - explained)
+        self._fixed_costs = costs._replace(other=costs.other + self._unexplained_bytes)
 
     def _require_fit(self, workload: Workload) -> None:
         if _peak(workload, self._leanest) > self.budget_bytes:

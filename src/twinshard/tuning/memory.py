@@ -2,11 +2,15 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 
 from twinshard._torch import buffer_table, local_part, tree_leaves
 from twinshard.engine.runtime.engine import Engine
+from twinshard.plan.sizes import OVERHEAD
+from twinshard.plan.workload import Workload
 from twinshard.tuning.device import DeviceMemory
 
 _BUFFER_KINDS = {
@@ -45,6 +49,38 @@ def memory_by_kind(engine: Engine) -> dict[str, int]:
     }
 
 
+class FixedCosts(NamedTuple):
+    """What a step holds whatever its batch and its plan, and the shape of the loop. The sizes are in bytes."""
+
+    shards: int = 0
+    optimizer_state: int = 0
+    optimizer_state_to_come: int = 0  # It is only expected, so `added_to` leaves it out.
+    optimizer_transient: int = 0
+    scratch: int = 0
+    lane: int = 0
+    other: int = 0
+    overhead: int = 0
+    num_micro_batches: int = 1
+    keeps_gradients: int = False
+    starts_with_gradients: int = False
+    uses_no_sync: int = False
+
+    def added_to(self, workload: Workload) -> Workload:
+        # Under `no_sync()`, the engine copies the gradients that a step began with, in order to notice edits.
+        copies = self.starts_with_gradients * self.uses_no_sync * sum(b.gradient_shard_bytes for b in workload.blocks)
+        on_device = {"shards": self.shards, "optimizer state": self.optimizer_state} if self.shards else {}
+        others = {"transfer scratch": self.scratch, "other": self.other + copies, OVERHEAD: self.overhead}
+        return replace(
+            workload,
+            fixed_bytes=on_device | others,
+            lane_bytes=self.lane,
+            optimizer_transient_bytes=self.optimizer_transient,
+            num_micro_batches=self.num_micro_batches,
+            keeps_gradients=bool(self.keeps_gradients),
+            uses_no_sync=bool(self.uses_no_sync),
+        )
+
+
 class FixedMemory:
     """Owns one rank's record of what it holds whatever the plan. It is valid for as long as its engine is."""
 
@@ -54,7 +90,7 @@ class FixedMemory:
         self._most: Counter[str] = Counter()
         self._other_bytes = 0
 
-    def read(self, *, between_steps: bool) -> dict[str, int]:
+    def read(self, *, between_steps: bool) -> FixedCosts:
         """The allocator is asked only `between_steps`, when it holds no activations."""
         engine, held = self._engine, memory_by_kind(self._engine)
         if between_steps:
@@ -64,16 +100,17 @@ class FixedMemory:
                 on_host = held["shards"] + held["gradients"] + held["optimizer state"] if engine.options.offload else 0
                 self._other_bytes = max(allocated_bytes - sum(held.values()) + on_host, 0)
         scratch_bytes, lane_bytes = engine.transport.split_scratch()
-        self._most |= {"transfer scratch": scratch_bytes, "lane": lane_bytes, "state": held["optimizer state"]}
+        self._most |= {"scratch": scratch_bytes, "lane": lane_bytes, "state": held["optimizer state"]}
+        costs = FixedCosts(scratch=self._most["scratch"], lane=self._most["lane"], other=self._other_bytes)
+        if engine.options.offload:
+            return costs
         to_come = held["optimizer state"] + _optimizer_bytes_to_come(engine) - self._most["state"]
-        on_device = {
-            "shards": held["shards"],
-            "optimizer state": self._most["state"],
-            "optimizer state to come": max(to_come, 0),
-            "optimizer transient": _optimizer_transient_bytes(engine),
-        }
-        sizes = {kind: self._most[kind] for kind in ("transfer scratch", "lane")} | {"other": self._other_bytes}
-        return sizes if engine.options.offload else on_device | sizes
+        return costs._replace(
+            shards=held["shards"],
+            optimizer_state=self._most["state"],
+            optimizer_state_to_come=max(to_come, 0),
+            optimizer_transient=_optimizer_transient_bytes(engine),
+        )
 
 
 def _optimizer_bytes_to_come(engine: Engine) -> int:
