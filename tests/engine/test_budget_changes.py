@@ -44,10 +44,10 @@ class Layer(nn.Module):
 
 
 class Model(nn.Module):
-    def __init__(self, hidden, tower):
+    def __init__(self, hidden, tower, last):
         super().__init__()
         self.tower = nn.ModuleList(Layer(hidden) for _ in range(tower))
-        self.layers = nn.ModuleList(Layer(hidden) for _ in range(8))
+        self.layers = nn.ModuleList(Layer(size) for size in [hidden] * 7 + [last or hidden])
         self.skipped = ()
 
     def forward(self, batch):
@@ -67,9 +67,9 @@ def num_kept(report):
 class Loop:
     """Each `step` checks the most that the allocator had handed out, and counts the tuner's work."""
 
-    def __init__(self, budget, hidden=512, tower=0, **options):
+    def __init__(self, budget, hidden=512, tower=0, last=None, **options):
         torch.manual_seed(0)
-        self.model = twinshard.shard(Model(hidden, tower), memory_budget=budget, **options)
+        self.model = twinshard.shard(Model(hidden, tower, last), memory_budget=budget, **options)
         self.optimizer = torch.optim.AdamW(self.model.parameters(), fused=True)
         self.budget, self.num_plans, self.num_measured = budget, 0, 0
 
@@ -255,6 +255,12 @@ def _check_skipped_blocks():
     assert loop.num_measured == 3 and all(block.replay_seconds for block in blocks)
     assert len({block.activation_bytes for block in blocks[1:]}) == 1
 
+    loop = Loop(8 * MIB, last=1024)  # This one is larger than any that ran.
+    loop.model.skipped = [7]
+    loop.settle((2, 160))
+    loop.model.skipped = ()
+    loop.step((2, 160))
+
     loop = Loop(8 * MIB)  # These blocks are measured only on a short batch.
     loop.settle((2, 16))
     loop.model.skipped = range(2, 8)
@@ -281,7 +287,7 @@ def _check_late_state(how):
     loop = _heavy()
     if how == "unfrozen":
         loop.model.layers[:6].requires_grad_(False)
-    loop.settle((1, 12), update=how not in ("skipped", "loaded"))
+    loop.settle((1, 20), update=how not in ("skipped", "loaded"))
     loop.model.requires_grad_(True)
     if how == "loaded":
         other = _heavy()
@@ -290,7 +296,7 @@ def _check_late_state(how):
     if how == "second optimizer":
         kept, loop.optimizer = loop.optimizer, torch.optim.SGD(loop.model.parameters(), momentum=0.9)
     gc.collect()
-    reports = [loop.step((1, 12)) for _ in range(3)]
+    reports = [loop.step((1, 20)) for _ in range(3)]
     assert reports[-1].memory_bytes["optimizer state"] > 8 * MIB * (1.5 if how == "second optimizer" and kept else 1)
     assert reports[-1].plan != Plan((BlockPlan("all"),) * 8, frugal=True)
 
@@ -306,8 +312,8 @@ def _check_accumulation():
     for _ in range(2):
         report = loop.step((1, 12), (1, 12), (1, 12))
     assert any(block.reduce == "once" for block in report.plan.blocks)
-    for _ in range(2):
-        loop.step((1, 12), (1, 110), (1, 12))
+    assert loop.step((1, 12), (1, 110), (1, 12)).memory_bytes["held gradients"] == 0
+    loop.step((1, 12), (1, 110), (1, 12))
 
 
 def test_accumulation_that_begins_later_and_a_larger_micro_batch_within_it():

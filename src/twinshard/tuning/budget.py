@@ -15,6 +15,7 @@ from typing import TypeVar
 import torch
 from torch import nn
 
+from twinshard._torch import uncompiled
 from twinshard.comm import groups
 from twinshard.engine.runtime.engine import Engine
 from twinshard.engine.runtime.linear import SavedMatmuls
@@ -108,6 +109,7 @@ class BudgetTuner(Observer):
         elif is_outgrown or self._num_measured_steps < _NUM_FIRST_STEPS:
             self._start_measuring(earlier.workload if earlier and loop.has_waiting_graphs else None)
 
+    @uncompiled(callees=True)  # The engine lets `torch.compile` into what a module's call runs.
     def call_enters(self, module: nn.Module, arguments: object) -> SavedMatmuls | None:
         if self._profiler is None and module in self._unmeasured and builds_graph():
             self._start_measuring(None)  # The next step may not run this block, so do not wait for it.
