@@ -163,7 +163,7 @@ class StepProfiler(Observer):
         buckets = group.grad_buckets(engine.options.reduce_dtype)
         return fields | {
             "weight_bytes": group.weights.layout.size_bytes,
-            "num_buckets": len(buckets) or 1,
+            "num_buckets": buckets[0].num_buckets if buckets else 1,
             "bucket_bytes": max((bucket.layout.size_bytes for bucket in buckets), default=0),
             "gradient_bytes": sum(bucket.layout.size_bytes for bucket in buckets),
             "sum_bytes": sum(bucket.widened.layout.size_bytes for bucket in buckets),
