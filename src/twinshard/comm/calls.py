@@ -16,6 +16,7 @@ class Call(NamedTuple):
 
 num_begun: dict[str, int] = {}  # By channel.
 _waits: dict[int | None, tuple[Call, Callable[[], object]]] = {}  # By thread.
+_excused: list[None] = []  # It has an entry for each open `answered_by_threads`.
 
 
 @contextmanager
@@ -28,10 +29,20 @@ def waiting(call: Call, cancel: Callable[[], object]) -> Iterator[None]:
         del _waits[thread]
 
 
+@contextmanager
+def answered_by_threads() -> Iterator[None]:
+    """Meanwhile a wait proves nothing, because another thread of a blocked peer may make the call."""
+    _excused.append(None)
+    try:
+        yield
+    finally:
+        _excused.pop()
+
+
 def awaited() -> Call | None:
     """What the main thread is waiting for."""
     wait = _waits.get(threading.main_thread().ident)
-    return wait[0] if wait else None
+    return wait[0] if wait and not _excused else None
 
 
 def cancel() -> None:
