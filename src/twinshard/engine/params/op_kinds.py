@@ -36,7 +36,7 @@ _NAMES = {
     Kind.SAME_LAYOUT: """
         data detach clone contiguous to type type_as cpu cuda pin_memory float double half bfloat16 bool byte char
         short int long cfloat cdouble empty_like zeros_like ones_like full_like new_empty new_empty_strided new_zeros
-        new_ones new_full conj resolve_conj resolve_neg view_as_real view_as_complex""",
+        new_ones new_full conj resolve_conj resolve_neg view_as_real view_as_complex module_load""",
     Kind.TRANSPOSE: "t T mT H mH transpose permute",
     Kind.RESHAPE: "view reshape flatten ravel unsqueeze",
     # Besides those that torch tags as pointwise.
