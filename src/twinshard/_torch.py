@@ -37,6 +37,7 @@ Autograd, in torch/csrc/autograd/engine.cpp:
   that were current at `backward()`, which have waited for the leaves' streams.
 """
 
+import inspect
 import pickle
 import sys
 import threading
@@ -47,13 +48,16 @@ from datetime import timedelta
 from functools import cache
 from itertools import product
 from operator import attrgetter
+from types import FrameType
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch._C._dynamo import eval_frame
 from torch._subclasses.fake_tensor import FakeTensorMode, is_fake
+from torch.distributed._composable.contract import STATE_KEY
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Placement
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor.placement_types import _StridedShard
@@ -268,6 +272,21 @@ MODULE_TABLES = frozenset(vars(torch.nn.Module())) - {"training", MODULE_BUFFERS
 CALL_ATTRIBUTE = "_call_impl"
 # Transformers reads the first to keep `generate` in step over the ranks, and dynamo then wants the second.
 FSDP_MANAGED_FLAGS = ("_is_fsdp_managed_module", "_fsdp_use_orig_params")
+
+
+def set_fsdp_state(module: torch.nn.Module, state: object) -> None:
+    """Have torch's `fully_shard.state(module)` return `state`. Pipelining calls that."""
+    vars(module).setdefault(STATE_KEY, {})[inspect.unwrap(fully_shard)] = state
+
+
+fsdp_state_of: Callable[[torch.nn.Module], Any] = fully_shard.state  # type: ignore[attr-defined]
+
+
+def is_split_pipeline_backward(caller: FrameType | None) -> bool:
+    """Whether `caller` is a pipeline stage that is about to run only the input half or the weight half of backward."""
+    if caller is None or caller.f_code.co_name != "backward_maybe_with_nosync":
+        return False
+    return caller.f_locals.get("backward_type") != "full"
 
 
 def take_compiled_call(module: torch.nn.Module) -> Callable[..., Any] | None:

@@ -242,7 +242,8 @@ def _first_rank_wins(others_on_meta):
     with torch.device("meta" if others_on_meta and dist.get_rank() else "cpu"):
         model = build(dist.get_rank())
     assert twinshard.shard(model) is model and type(model).__name__ == "Net" and isinstance(model.blocks[0], Block)
-    assert all(isinstance(p, DTensor) and p.placements == (Shard(0),) for p in model.parameters())
+    for name, p in model.named_parameters():  # Of three ranks, one would hold only two of ten rows.
+        assert isinstance(p, DTensor) and p.placements == (Shard(int(name.endswith("down.weight"))),)
     torch.testing.assert_close(
         {k: whole(v).cpu() for k, v in model.state_dict().items()}, build(0).state_dict(), rtol=0, atol=0
     )

@@ -74,6 +74,7 @@ torch.optim.AdamW([*model.parameters(), extra], foreach=True).step()
 torch.optim.AdamW([*model.parameters(), extra], fused=True).step()
 w.register_hook(lambda g: g * mask); w.grad = None; backward(model(x).sum())
 w.register_hook(lambda g: g.index_fill(0, rows, 0) / g.norm()); w.grad = None; backward(model(x).sum())
+w.register_post_accumulate_grad_hook(lambda p: p.grad.__setitem__(slice(4), 0)); backward(model(x).sum())
 """
 # Under DDP the gradient of each of these is the mean over the ranks.
 LOSSES = """

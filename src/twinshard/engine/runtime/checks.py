@@ -51,6 +51,8 @@ class Checker:
 
     def before_forward(self, in_use: GroupSet, expected: GroupSet | None) -> None:
         """Drop the stale copies among `expected`, or among all. A shard that changed on any rank makes one stale."""
+        # Only `fsdp_pre_all_gather` knows what an extension would send now, and it may run a collective.
+        self.updated |= {each.number for each in self._groups if each.has_extensions and each.number not in in_use}
         stale = self._find_stale(in_use, expected, wait=True)
         anywhere = self._transport.agree("begin forward", stale)
         # After an optimizer's step every copy is stale already, so the other ranks' answer cannot matter.
@@ -136,7 +138,7 @@ class Checker:
         def pairs() -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
             for group, own_rows in copies.items():
                 for param, rows, lossy in zip(group.params, own_rows, executor.lossy(group), strict=True):
-                    shard = param.shard.detach().reshape(-1).to(device, non_blocking=True)
+                    shard = rows if param.extension else param.shard.detach().reshape(-1).to(device, non_blocking=True)
                     yield rows, (rounded_to_fp8(shard) if lossy else shard).to(rows.dtype)
 
         return comparison.compare(pairs(), device)

@@ -21,7 +21,7 @@ from twinshard.engine.runtime.weights import Weights
 from twinshard.errors import RankMismatchError
 from twinshard.options import Options
 from twinshard.plan.choices import Plan
-from twinshard.plan.schedule import Finish
+from twinshard.plan.schedule import Finish, GroupSet
 
 engines: "weakref.WeakSet[Engine]" = weakref.WeakSet()
 
@@ -46,7 +46,7 @@ class Engine:
         self.pool = BufferPool(transport)
         self.executor = Executor(self.groups, transport, self.pool, fp8=options.gather_dtype is not None)
         self.checker = Checker(self.groups, self.executor, transport)
-        uncast = all(param.dtype == param.shard.dtype for param in structure.params.values())
+        uncast = all(param.dtype == param.shard.dtype and not param.extension for param in structure.params.values())
         uses_shards = options.mesh.size() == 1 and uncast and not options.offload and options.route == "auto"
         self.weights = Weights(structure, self.executor, self.checker, options.reduce_dtype, uses_shards=uses_shards)
         if uses_shards:
@@ -62,6 +62,8 @@ class Engine:
         self.optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
         self.plan = Plan(())
         self.next_plan: Plan | None = None  # It is adopted when the next forward pass begins.
+        # The modules with `reshard_after_forward=False`, whose groups the user may read between forward and backward.
+        self.stay_unsharded: dict[torch.nn.Module, GroupSet] = {}
 
         self.call_depth = 0  # The module calls that have begun and not ended.
         self.forward_lockstep: Lockstep | None = None

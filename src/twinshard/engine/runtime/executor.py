@@ -63,7 +63,8 @@ class Executor:
         """Which of a group's parameters are all-gathered in fp8: its matrices, except those that it keeps wider."""
         if not self._fp8 or group.kind != "block":
             return [False] * len(group.params)
-        matrices = [param for param in group.params if len(param.shape) > 1 and param.dtype.is_floating_point]
+        plain = [param for param in group.params if not param.extension]
+        matrices = [param for param in plain if len(param.shape) > 1 and param.dtype.is_floating_point]
         narrowest = min((param.dtype.itemsize for param in matrices), default=0)
         return [param in matrices and param.dtype.itemsize == narrowest for param in group.params]
 
@@ -104,7 +105,12 @@ class Executor:
         use: HostCopy = "read" if operation.kind == "regather" else "keep" if keeps_copy else "none"
         message = view.message(transport, buffer, by_host=transport.route.gathers_by_host(use), fp8=self.lossy(group))
         copy = self._pool.host_copy(group.number, message.stage[0].nbytes) if keeps_copy else None
-        return transport.all_gather(group.name, message, [param.shard for param in group.params], use, copy)
+        shards = [param.shard for param in group.params]
+        for index, param in enumerate(group.params if group.has_extensions and use != "read" else ()):
+            if param.extension:  # Its chunk is made on the compute stream, which the transfer must then follow.
+                shards[index] = param.extension.pre_all_gather(param.shard)
+                transport.stream.share(shards[index])
+        return transport.all_gather(group.name, message, shards, use, copy)
 
     def _largest_bytes(self) -> int:
         return max(each.weights.layout.size_bytes for each in self._groups if each.number not in self.state.resident)

@@ -113,10 +113,20 @@ def pin(info: ModuleInfo) -> None:
     engine, weights = info.engine, info.engine.weights
     begin_call(info, None)
     try:
-        weights.unshard(info.groups - weights.by_user, gradient_sink(engine), engine.lockstep, prefetch=False)
-        weights.by_user |= info.groups
+        weights.unshard(info.groups, gradient_sink(engine), engine.lockstep, prefetch=False)
+        weights.hold_for_user(info.module, info.groups, gradient_sink(engine))
+        weights.reshard(info.groups)
     finally:
         end_call(engine, failed=False)
+
+
+@uncompiled(callees=True)
+def stay_unsharded(engine: Engine) -> None:
+    """With `reshard_after_forward=False`, FSDP2 leaves the weights in the modules until backward. Nothing is sent."""
+    current = engine.executor.kept() & engine.executor.state.resident - engine.checker.unverified
+    for module, groups in engine.stay_unsharded.items():
+        if groups <= current or engine.weights.uses_shards:
+            engine.weights.hold_for_user(module, groups, gradient_sink(engine))
 
 
 class UnshardedScope:

@@ -32,7 +32,7 @@ from twinshard.engine.runtime import casts
 from twinshard.engine.runtime.accumulation import GradSync
 from twinshard.engine.runtime.build import ShardConfig, build_engine
 from twinshard.engine.runtime.engine import Engine
-from twinshard.engine.runtime.forward import ModuleInfo, call, call_linear
+from twinshard.engine.runtime.forward import ModuleInfo, call, call_linear, stay_unsharded
 from twinshard.engine.runtime.guard import Guard
 from twinshard.engine.runtime.linear import is_large
 from twinshard.engine.runtime.saved import SavedTensorHooks
@@ -86,12 +86,11 @@ class ModelState:
             if guard.forward_thread == thread:
                 guard.forward_thread = None
 
-    def reshard(self) -> None:
-        """Make sure that the modules hold their shards, unless a pass that is running calls this."""
+    def reshard(self, only: nn.Module | None = None) -> None:
+        """Make sure that the modules hold their shards, or `only` one, unless a pass that is running calls this."""
         if (engine := self.engine) is not None:
-            engine.weights.reshard_user_groups() if self.guard.is_inside() else self.run_pass(
-                engine.weights.reshard_user_groups
-            )
+            release = engine.weights.reshard_user_groups
+            release(only) if self.guard.is_inside() else self.run_pass(release, only)
 
     @contextmanager
     def gathered(self) -> Iterator[None]:
@@ -247,7 +246,11 @@ class ModuleHook:
         config = self.config if self is self.model.root else None
         if config and config.is_drop_in and config.options.mesh.device_type != "cpu":
             args, kwargs = _converted((args, kwargs), config.options.mesh.device_type)
-        return self._unshard_and_call(args, kwargs)
+        output = self._unshard_and_call(args, kwargs)
+        engine = self.model.engine if config and self.model.full_params is None else None
+        if engine and engine.stay_unsharded and torch.is_grad_enabled():
+            stay_unsharded(engine)
+        return output
 
     @uncompiled(callees=False)
     def _unshard_and_call(self, args: Any, kwargs: Any) -> Any:

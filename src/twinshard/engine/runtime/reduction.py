@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from twinshard._torch import foreach_add_, foreach_copy_, foreach_div_, graph_task_id
+from twinshard._torch import foreach_add_, foreach_copy_, foreach_div_, graph_task_id, has_gradient_hooks
 from twinshard.engine.params.group import Bucket, ShardedParam, sum_dtype
 from twinshard.engine.runtime.accumulation import LocalSum
 from twinshard.engine.runtime.buffers import BufferView
@@ -46,7 +46,7 @@ class Reduction:
     def slot(self, unsharded: UnshardedGroup, bucket: Bucket, index: int) -> torch.Tensor | None:
         """Where one gradient may be computed in place, which saves copying it, unless something is there already."""
         # The root's gradient is complete only when backward ends. Opening its buffer early would block the head's.
-        if self._target(bucket) == "sum" or bucket.group.kind == "root":
+        if self._target(bucket) == "sum" or bucket.kind == "root":
             return None
         buffer = self._open_buffer(unsharded, bucket)
         if index in buffer.written:
@@ -120,7 +120,7 @@ class Reduction:
         engine, group = self._engine, bucket.group
         begins_sum = not self._sync.reduce_scatter and group.number in engine.accumulating
         accumulates = begins_sum or _sum_buffer(bucket) in self._local_sums
-        return reduce_target(group.kind, bucket.num_buckets, frugal=engine.plan.frugal, accumulates=accumulates)
+        return reduce_target(bucket.kind, bucket.num_buckets, frugal=engine.plan.frugal, accumulates=accumulates)
 
     def _open_buffer(self, unsharded: UnshardedGroup | None, bucket: Bucket) -> _OpenBuffer:
         owner = (unsharded, bucket, graph_task_id())
@@ -128,9 +128,9 @@ class Reduction:
             if buffer.owner == owner:
                 return buffer
         # `reduce_now` cannot use a local sum, which is the norms' only buffer, so they borrow the root's.
-        kind = "root" if bucket.group.kind == "norms" else bucket.group.kind
+        kind = "root" if bucket.kind == "norms" else bucket.kind
         target = reduce_target(kind, bucket.num_buckets, frugal=self._engine.plan.frugal)
-        (operation,) = self._executor.run(WriteGrads(bucket.group.number, target, bucket.index))
+        (operation,) = self._executor.run(WriteGrads(bucket.group.number, target, bucket.buffer_number))
         resource = operation.buffer
         assert resource is not None
         # If another bucket had this buffer open, its gradients now alias the old memory, and so keep it.
@@ -153,7 +153,9 @@ class Reduction:
     def _shards_for(self, bucket: Bucket, *, zeroed: bool = False) -> GradShards:
         """The communication stream cannot add into host memory, so with offload each reduce-scatter gets its own."""
         if self._offload or bucket.params not in self._shards_of:
-            shards = GradShards(bucket, self._transport.device, adopt=True, offload=self._offload, zeroed=zeroed)
+            # A hook must find the whole `.grad` in place, also after a stand-in for a step from before it was added.
+            adopt = zeroed or not any(has_gradient_hooks(param.parameter) for param in bucket.params)
+            shards = GradShards(bucket, self._transport.device, adopt=adopt, offload=self._offload, zeroed=zeroed)
             self._shards_of[bucket.params] = shards
             self._shards.append(shards)
         return self._shards_of[bucket.params]

@@ -7,6 +7,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from twinshard._torch import gradient_references, run_when_ready, version_of
+from twinshard.engine.params.extension import inner_tensors, is_wrapper
 from twinshard.engine.params.group import Bucket, ParamGroup, ShardedParam
 from twinshard.engine.params.shards import Binding
 from twinshard.engine.runtime.buffers import BufferView
@@ -47,6 +48,15 @@ class UnshardedGroup:
         else:
             # `.data` gives each weight a version counter of its own, which all-gathers into the buffer do not bump.
             self.weights = {param: tensor.data for param, tensor in zip(group.params, view.tensors, strict=True)}
+        # The memory of each weight that an all-gather extension has made, within the buffer or outside it.
+        self.inner_storages: dict[ShardedParam, list[torch.UntypedStorage]] = {}
+        for param in group.params if group.has_extensions else ():
+            if param.extension:
+                weight = param.extension.post_all_gather(param.shard, self.weights[param], param.dtype)
+                self.weights[param] = weight.data
+                self.inner_storages[param] = [
+                    each.untyped_storage() for each in inner_tensors(weight) if not is_wrapper(each)
+                ]
         self._installed: list[torch.Tensor] = []
         with torch.enable_grad():  # A model may switch gradients back on inside its forward.
             token = None
@@ -70,7 +80,11 @@ class UnshardedGroup:
         """The weights that were pointed at other memory, by `.data =` or by cuDNN's RNNs, each with its original."""
         originals = self.view.tensors if self.view else ()
         pairs = zip(self.weights.items(), originals, strict=False)
-        return {param: (now, before) for (param, now), before in pairs if now.data_ptr() != before.data_ptr()}
+        return {
+            param: (now, before)
+            for (param, now), before in pairs
+            if not param.extension and now.data_ptr() != before.data_ptr()
+        }
 
     def reshard(self, moved: Container[ShardedParam], repair: Callable[[Binding, object], bool]) -> ShardedParam | None:
         """Put the shards back. Return a parameter whose copy torch saw written or replaced, since that is now lost.
@@ -85,7 +99,7 @@ class UnshardedGroup:
                     is_written = not repair((table, key), installed)
                 table[key] = param.parameter
             edited = param if is_written else edited
-        self.weights, self._installed, self.view = {}, [], None
+        self.weights, self._installed, self.inner_storages, self.view = {}, [], {}, None
         return edited
 
 
@@ -104,7 +118,7 @@ class _Unshard(torch.autograd.Function):
         ctx.unsharded, ctx.bucket = unsharded, bucket
         ctx.set_materialize_grads(False)
         weights = [unsharded.weights[param] for param in bucket.params]
-        return weights[0].new_empty(0), *weights
+        return torch.empty(0, dtype=weights[0].dtype, device=weights[0].device), *weights
 
     @staticmethod
     def backward(ctx: Any, token: None, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:

@@ -39,6 +39,7 @@ class Weights:
         self.unsharded: dict[int, UnshardedGroup] = {}
         self.in_use: GroupSet = frozenset()  # The keys of `unsharded`, for quick comparison.
         self.by_user: GroupSet = frozenset()  # The groups that the user has unsharded with `module.unshard()`.
+        self._by_module: dict[nn.Module, GroupSet] = {}  # The same, for each module that holds them.
         self.order = BlockOrder([group.number for group in self._groups if group.kind == "block"])
         self.latest_graph: Callable[[], object] = lambda: None  # It gives None once the last forward's graph is gone.
 
@@ -51,7 +52,18 @@ class Weights:
         if new and not self.uses_shards:
             lockstep.reach(step := Step("all-gather", new, tuple(sorted(self.in_use)), prefetch))
             self.all_gather(step, backward=lockstep.is_backward)
-        for number in new:
+        self._install(numbers, sink)
+
+    @uncompiled(callees=True)
+    def hold_for_user(self, module: nn.Module, numbers: GroupSet, sink: Callable[[], GradientSink]) -> None:
+        """Keep groups unsharded outside any pass, until `reshard_user_groups`. Buffers must hold them already."""
+        if module not in self._by_module:
+            self._install(numbers, sink)
+            self._by_module[module] = numbers
+            self.by_user |= numbers
+
+    def _install(self, numbers: GroupSet, sink: Callable[[], GradientSink]) -> None:
+        for number in sorted(numbers - self.in_use):
             group = self._groups[number]
             buckets = group.grad_buckets(self._reduce_dtype, split=not self.uses_shards)
             buckets = () if torch.is_inference_mode_enabled() else buckets
@@ -100,14 +112,17 @@ class Weights:
             self._checker.drop_all(self.in_use)
             raise TwinshardError(WRITTEN_IN_FORWARD.format(edited.name))
 
-    def reshard_user_groups(self) -> None:
-        if self.by_user:
-            numbers, self.by_user = self.by_user, frozenset()
+    def reshard_user_groups(self, only: nn.Module | None = None) -> None:
+        """Undo `hold_for_user`, for one module or for all."""
+        for module in [module for module in self._by_module if only is None or module is only]:
+            numbers = self._by_module.pop(module)
+            self.by_user = frozenset().union(*self._by_module.values())
             self.reshard(numbers, check=True)
 
     def reset(self) -> None:
         """Put all shards back, whatever state an interrupted `unshard` or `reshard` has left."""
         self.unsharded.clear()
+        self._by_module.clear()
         self.in_use = self.by_user = frozenset()
         for group in self._groups:
             for param in group.params:
