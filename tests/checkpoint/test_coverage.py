@@ -28,5 +28,5 @@ def test_a_gap_is_refused(tmp_path):
     data_file = writer.RankWriter({"weight": torch.ones(4, 4)}, None, rank=0, snapshot=False).write(tmp_path)
     data_file.plan.items[0].tensor_data.chunk.sizes = torch.Size((3, 4))
     with pytest.raises(TwinshardError, match="'weight' overlap or leave a gap"):
-        writer.commit(tmp_path, [data_file], None)
+        writer.commit(writer.new_draft(tmp_path), [data_file], None)
     assert not list(tmp_path.iterdir())

@@ -57,6 +57,28 @@ def test_the_folder_is_whole_at_every_moment(tmp_path):
     assert seeds == sorted(seeds) and set(seeds) == {0, 1} and len(seeds) > 10
 
 
+def test_another_job_saves_at_any_moment(tmp_path):
+    """A save in this process, from inside an operation of the first save, stands for the other job."""
+    outcomes = set()
+    for moment in itertools.count():
+        _save(tmp_path, 0, "plain")
+        counter = itertools.count()
+
+        def interrupt(counter=counter, moment=moment):
+            if next(counter) == moment:
+                _save(tmp_path, 2, "plain")
+
+        try:
+            with _before_each_operation(interrupt):
+                _save(tmp_path, 1, "plain")
+        except twinshard.TwinshardError as error:
+            assert "another job" in str(error) and _which(tmp_path) == 2
+        outcomes.add(_which(tmp_path))
+        if next(counter) <= moment:
+            break
+    assert outcomes == {1, 2}
+
+
 def _fail_at_each_operation(path, failing_rank):
     outcomes = []
     for moment in itertools.count():

@@ -14,7 +14,7 @@ from torch import nn
 from twinshard.checkpoint.configs import describe
 from twinshard.checkpoint.ranks import HostGroup, all_ranks
 from twinshard.checkpoint.state import Optimizers, as_list, model_state, optimizer_state, unwrapped
-from twinshard.checkpoint.writer import RankWriter, commit, refuse_url, remove
+from twinshard.checkpoint.writer import RankWriter, commit, new_draft, refuse_url, remove
 from twinshard.errors import TwinshardError
 
 logger = logging.getLogger(__name__)
@@ -93,14 +93,16 @@ def save(
 
     writer, description = ranks.run_on_all(task, prepare)
 
+    drafts = ranks.run_on_all(task, lambda: [new_draft(path)] if ranks.rank == 0 else [])
+
     def finish() -> None:
         try:
             data_file = ranks.run_on_all(task, lambda: writer.write(path))
         except TwinshardError:
-            remove([path / writer.data_file.name])  # Rank 0 never hears of this file, so it cannot commit it.
+            remove([path / writer.data_file.name, *drafts])  # Rank 0 has not heard of it, so it cannot commit.
             raise
         data_files = ranks.gather(data_file)
-        ranks.run_on_all(task, lambda: commit(path, data_files, description) if ranks.rank == 0 else None)
+        ranks.run_on_all(task, lambda: commit(drafts[0], data_files, description) if drafts else None)
 
     if wait:
         finish()

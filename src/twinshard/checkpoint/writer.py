@@ -2,6 +2,9 @@
 
 A save never touches a file of the previous one. Its data files have new names, and renaming
 `.metadata` into place switches from the old checkpoint to the new.
+
+Two jobs may save into one folder, and cluster file systems may have no locks. So a save creates its *draft* of
+`.metadata` before any data, and can commit only by renaming that file. Deleting a draft thus cancels its save for good.
 """
 
 import contextlib
@@ -157,29 +160,44 @@ class _ChecksummedFile:
         """Do nothing: the file is synced once, at its end."""
 
 
-def commit(directory: Path, data_files: list[DataFile], description: dict[str, Any] | None) -> None:
+def new_draft(directory: Path) -> Path:
+    """Begin a save. No rank may write its data file before this."""
+    (draft := directory / f"{METADATA_NAME}.{secrets.token_hex(6)}.tmp").touch(exist_ok=False)
+    return draft
+
+
+def commit(draft: Path, data_files: list[DataFile], description: dict[str, Any] | None) -> None:
     """Make the ranks' files the directory's checkpoint, and delete the one that it held."""
-    files = {data_file.name for data_file in data_files}
-    draft = directory / f"{METADATA_NAME}.tmp"
+    directory, metadata = draft.parent, draft.with_name(METADATA_NAME)
     try:
         _check_files(directory, data_files)
-        with open(draft, "wb") as file:
+        with open(draft, "r+b") as file:
             file.write(_encode(data_files, description))
             sync(file)
         sync_path(directory)
-        os.replace(draft, directory / METADATA_NAME)
+        os.replace(draft, metadata)
     except Exception:
-        if not _names(directory / METADATA_NAME, data_files[0].name):
-            remove([draft, *(directory / name for name in files)])
+        is_cancelled = not draft.exists()
+        # Over NFS, a rename can succeed and still report an error.
+        if metadata.is_file() and data_files[0].name.encode() in metadata.read_bytes():
+            raise
+        remove([draft, *(directory / data_file.name for data_file in data_files)])
+        if is_cancelled:
+            raise TwinshardError("another job has saved there meanwhile. Give each job its own folder.") from None
         raise
     sync_path(directory)  # The rename must be on disk before the old files are deleted.
     sync_path(directory.parent)
-    remove([path for path in directory.glob("*.distcp") if path.name not in files])
+    _remove_unused(directory)
 
 
-def _names(metadata: Path, file: str) -> bool:
-    """Tell whether the commit happened after all: over NFS, a rename can succeed and still report an error."""
-    return metadata.is_file() and file.encode() in metadata.read_bytes()
+def _remove_unused(directory: Path) -> None:
+    """The order matters: once the drafts are gone, no file that was listed before can become part of a checkpoint."""
+    found = list(directory.glob("*.distcp"))
+    with contextlib.suppress(OSError):  # If a draft stays, so must the data. The next save tries again.
+        for draft in directory.glob(f"{METADATA_NAME}*.tmp"):
+            draft.unlink(missing_ok=True)
+        index = (directory / METADATA_NAME).read_bytes()
+        remove([path for path in found if path.name.encode() not in index])
 
 
 def _check_files(directory: Path, data_files: list[DataFile]) -> None:
