@@ -9,7 +9,7 @@ import trl
 from torch.distributed.tensor import DTensor
 
 import twinshard
-from tests.integrations.common import assert_same, run_isolated, save_tiny_model, weights
+from tests.integrations.common import assert_same, llama, run_isolated, save_tiny_model, weights
 from tests.pool import DEVICE
 
 PROMPTS = [f"say {'ab' * number} {number}" for number in range(1, 9)]
@@ -17,6 +17,7 @@ DATA = {
     "SFT": {"prompt": PROMPTS, "completion": [prompt[::-1] for prompt in PROMPTS]},
     "DPO": {"prompt": PROMPTS, "chosen": [prompt[::-1] for prompt in PROMPTS], "rejected": ["No."] * len(PROMPTS)},
     "GRPO": {"prompt": PROMPTS},
+    "Distillation": {"prompt": PROMPTS},
 }
 SYNCED = {"sync_ref_model": True, "ref_model_sync_steps": 1}
 GENERATING = {"num_generations": 2, "max_completion_length": 5, "beta": 0.5}
@@ -27,6 +28,12 @@ CASES = {
     "DPO, sharded models": ("DPO", {}, ("sharded", "reference")),
     "DPO, LoRA": ("DPO", {}, ("lora",)),
     "DPO, precomputed": ("DPO", {"precompute_ref_log_probs": True}, ()),
+    "DPO, precomputed on a sharded model": ("DPO", {"precompute_ref_log_probs": True}, ("sharded",)),
+    "DPO, trained adapter": ("DPO", {}, ("adapter",)),
+    "DPO, trained adapter on shards": ("DPO", {}, ("sharded", "adapter")),
+    "Distillation": ("Distillation", {"max_completion_length": 3}, ("teacher",)),
+    "Distillation, sharded models": ("Distillation", {"max_completion_length": 3}, ("sharded", "teacher")),
+    "Distillation, two teachers": ("Distillation", {"max_completion_length": 3}, ("teachers",)),
     "GRPO, moving reference": ("GRPO", GENERATING | SYNCED, ("sharded",)),
 }
 
@@ -57,11 +64,25 @@ def _trainer(source, folder, kind, arguments, ways, *, ours):
         given["ref_model"] = load(source)
     if "lora" in ways:
         given["peft_config"] = peft.LoraConfig(r=3, target_modules="all-linear", task_type="CAUSAL_LM")
+    if "adapter" in ways:
+        base_model = given["model"] if "sharded" in ways else transformers.AutoModelForCausalLM.from_pretrained(source)
+        torch.manual_seed(1)
+        config = peft.LoraConfig(r=3, target_modules="all-linear", task_type="CAUSAL_LM", init_lora_weights=False)
+        given["model"] = peft.get_peft_model(base_model, config)
+        if ours and "sharded" in ways:
+            twinshard.shard(given["model"])
+    columns = DATA[kind]
+    if "teacher" in ways:  # nobody freezes it
+        teacher = llama(layers=2, seed=1)
+        given["teacher_model"] = twinshard.shard(teacher) if ours and "sharded" in ways else teacher
+    if "teachers" in ways:  # each rank calls only the one that its row names
+        given["teacher_model"] = {name: llama(layers=2, seed=seed) for seed, name in enumerate("ab", 1)}
+        columns = columns | {"teacher_id": list("abbaabab")}
     if kind == "GRPO":
         given["reward_funcs"] = _reward
     data = folder / f"data-{ours}"  # on disk, because DPO caches what it precomputes beside it
     if torch.distributed.get_rank() == 0:
-        datasets.Dataset.from_dict(DATA[kind]).save_to_disk(data)
+        datasets.Dataset.from_dict(columns).save_to_disk(data)
     torch.distributed.barrier()
     trainer_class = type("Sharded", (twinshard.hf.ShardedTrainerMixin, base), {}) if ours else base
     return trainer_class(args=args, train_dataset=datasets.load_from_disk(data), **given)
@@ -83,12 +104,3 @@ def _check_training(source, folder, kind, arguments, ways):
 @pytest.mark.parametrize("case", CASES)
 def test_training_matches_ddp(case, source, tmp_path):
     run_isolated(_check_training, source, tmp_path, *CASES[case])
-
-
-def _check_refusal(source, folder):
-    with pytest.raises(twinshard.TwinshardError, match="precompute_ref_log_probs"):
-        _trainer(source, folder, "DPO", {"precompute_ref_log_probs": True}, ["sharded"], ours=True)
-
-
-def test_precomputing_on_a_sharded_model_is_refused(source, tmp_path):
-    run_isolated(_check_refusal, source, tmp_path)

@@ -1,8 +1,10 @@
 """Weights pass between transformers' files and sharded models, in both directions, unchanged."""
 
 import json
+import os
 import resource
 import shutil
+from unittest import mock
 
 import pytest
 import torch
@@ -16,6 +18,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceC
 import twinshard
 from tests.checkpoint.common import contents, sharded
 from tests.pool import DEVICE, run
+from twinshard.hf.export import export
 from twinshard.hf.files import WeightFiles
 
 SMALL = {"vocab_size": 37, "hidden_size": 24, "intermediate_size": 20, "num_hidden_layers": 2}
@@ -146,6 +149,33 @@ def test_a_new_head_is_the_same_on_all_replicas(tmp_path):
     assert first == second
 
 
+def _pass_arguments_on(path):
+    options = {"subfolder": "inner", "variant": "x", "torch_dtype": "bfloat16", "local_files_only": True}
+    options |= {"low_cpu_mem_usage": True, "attn_implementation": "eager", "rms_norm_eps": 0.5, "use_cache": False}
+    stock = AutoModelForCausalLM.from_pretrained(path, **options)
+    model = twinshard.from_pretrained(path, device_map="auto", recompute=1, **options)
+    assert model.config.to_dict() == stock.config.to_dict() and contents(model) == contents(stock)
+
+    options = {"subfolder": "inner", "variant": "x", "model_class": AutoModelForSequenceClassification}
+    twinshard.save_pretrained(model := twinshard.from_pretrained(path, num_labels=1, **options), path / "reward")
+    assert model.score.weight.shape == (1, 24)
+    with pytest.raises(twinshard.TwinshardError, match="ignore_mismatched_sizes"):
+        twinshard.from_pretrained(path / "reward", num_labels=3)
+    model, info = twinshard.from_pretrained(
+        path / "reward", num_labels=3, ignore_mismatched_sizes=True, output_loading_info=True
+    )
+    assert model.score.weight.shape == (3, 24) and contents(model.model) == contents(tiny().model)
+    assert [name for name, *_ in info["mismatched_keys"]] == ["score.weight"]
+    for name in ("param_dtyp", "quantization_config"):
+        with pytest.raises(twinshard.TwinshardError, match=f"takes? '?{name}"):
+            twinshard.from_pretrained(path / "reward", **{name: 1})
+
+
+def test_the_arguments_of_transformers_are_passed_on(tmp_path):
+    tiny().save_pretrained(tmp_path / "inner", variant="x")
+    run(2, _pass_arguments_on, tmp_path)
+
+
 def _refused(path, match):
     with pytest.raises(twinshard.TwinshardError, match=match):
         twinshard.from_pretrained(path, model_class=AutoModelForCausalLM)
@@ -192,12 +222,13 @@ def _fine_tune(path):
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
     model(TOKENS.to(DEVICE), labels=TOKENS.to(DEVICE)).loss.backward()
     optimizer.step()
-    twinshard.save_pretrained(model, path / "masters")
-    twinshard.save_pretrained(model, path / "small", dtype=torch.bfloat16)
+    twinshard.save_pretrained(model, path / "masters", dtype=torch.float32)
+    twinshard.save_pretrained(model, path / "small")
+    twinshard.save(path / "checkpoint", twinshard.from_pretrained(path / "in", dtype="float32"))
     return contents(model)
 
 
-def test_master_weights_are_saved_whole_unless_a_dtype_is_given(tmp_path):
+def test_weights_get_the_dtype_of_their_source_unless_one_is_given(tmp_path):
     model = tiny().bfloat16()
     model.generation_config.max_new_tokens = 5
     model.save_pretrained(tmp_path / "in")
@@ -206,6 +237,8 @@ def test_master_weights_are_saved_whole_unless_a_dtype_is_given(tmp_path):
     masters, small = (AutoModelForCausalLM.from_pretrained(tmp_path / name) for name in ("masters", "small"))
     assert contents(masters) == trained != contents(model)
     assert small.dtype == torch.bfloat16 and contents(small) == contents(masters.bfloat16())
+    export(tmp_path / "checkpoint", tmp_path / "exported")
+    assert stored(tmp_path / "exported") == stored(tmp_path / "in")
     assert small.generation_config.max_new_tokens == 5
     assert AutoTokenizer.from_pretrained(tmp_path / "small")("two")["input_ids"] == [2]
 
@@ -235,6 +268,37 @@ def test_saving_over_a_model_replaces_it_or_leaves_it_whole(tmp_path):
     ]
     assert AutoConfig.from_pretrained(tmp_path).architectures == ["LlamaForCausalLM"]
     assert contents(AutoModelForCausalLM.from_pretrained(tmp_path)) == contents(tiny(seed=2))
+
+
+def _export_source(folder, seed, *, has_processor):
+    tiny(seed=seed, rms_norm_eps=0.1 + seed).save_pretrained(folder / "source")
+    tokenizer = tiny_tokenizer()
+    if has_processor:
+        tokenizer.chat_template = "the template"
+        (folder / "source/processor_config.json").write_text("{}")
+    tokenizer.save_pretrained(folder / "source")
+    twinshard.save(folder / "checkpoint", AutoModelForCausalLM.from_pretrained(folder / "source"))
+
+
+def _files(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
+
+
+def test_an_export_over_another_is_never_a_mixture(tmp_path):
+    for seed, name in enumerate(("old", "new")):
+        _export_source(tmp_path / name, seed, has_processor=name == "old")
+        export(tmp_path / name / "checkpoint", tmp_path / name / "out")
+        assert _files(tmp_path / name / "out").keys() == _files(tmp_path / name / "source").keys()
+    out, moments = tmp_path / "old/out", []
+    old, new = _files(out), _files(tmp_path / "new/out")
+
+    def watched(change):
+        return lambda *args, **kwargs: (moments.append(_files(out)), change(*args, **kwargs))[1]
+
+    with mock.patch.multiple(os, replace=watched(os.replace), unlink=watched(os.unlink)):
+        export(tmp_path / "new/checkpoint", out)
+    assert _files(out) == new != old and len(moments) > 5
+    assert all(files in (old, new) or "model.safetensors" not in files for files in moments)
 
 
 def with_adapter(wrapped):

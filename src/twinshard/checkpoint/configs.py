@@ -6,6 +6,9 @@ import os
 import re
 from typing import Any
 
+# The attribute in which `twinshard.from_pretrained` notes "source_dtype" and "source_options", such as the revision.
+SOURCE_FACTS = "_twinshard_source"
+
 
 def is_peft_wrapper(model: Any) -> bool:
     return hasattr(model, "get_base_model") and hasattr(model, "peft_config")
@@ -26,14 +29,16 @@ def describe(model: Any) -> dict[str, Any] | None:
     config = copy.deepcopy(base.config)
     config.architectures = [_architecture(base)]
     generation = getattr(base, "generation_config", None)
-    adapters = {name: model.peft_config[name].to_dict() for name in active_adapters(model)}
+    adapters = {name: each.to_dict() for name, each in model.peft_config.items()} if active_adapters(model) else {}
     # Only `from_pretrained` sets this attribute. A model built from a bare config may use any tokenizer.
     source = str(base.name_or_path) if hasattr(base, "_weight_conversions") else ""
     return {
         "source": os.path.abspath(source) if os.path.isdir(source) else source,
+        **vars(base).get(SOURCE_FACTS, {}),
         "config": json.loads(config.to_json_string()),
         "generation_config": None if generation is None else json.loads(generation.to_json_string()),
         "adapters": json.loads(json.dumps(adapters, default=sorted)),  # PEFT keeps module names in sets
+        "active_adapters": active_adapters(model),
     }
 
 

@@ -13,6 +13,7 @@ from torch import nn
 from twinshard._torch import local_part
 from twinshard.checkpoint.boxes import Box
 from twinshard.checkpoint.configs import conflicts
+from twinshard.checkpoint.meta import allocate
 from twinshard.checkpoint.optimizers import OptimizerLoad
 from twinshard.checkpoint.reader import NeedsCodeError, Reader, Record
 from twinshard.checkpoint.saving import idle_ranks
@@ -27,6 +28,7 @@ from twinshard.checkpoint.state import (
     unwrapped,
 )
 from twinshard.checkpoint.tree import entries, find_model, rebuild
+from twinshard.engine.runtime.hooks import ModuleHook
 from twinshard.errors import TwinshardError
 
 logger = logging.getLogger(__name__)
@@ -37,6 +39,7 @@ def load(directory: str | os.PathLike[str], model: nn.Module, optimizer: Optimiz
 
     Each rank gets the `extra` that the same rank saved; a rank that did not exist then gets rank 0's.
     A damaged checkpoint, or one of another model, raises on every rank before anything is changed.
+    A model that was sharded on the meta device gets its memory here.
     """
     ranks, task = idle_ranks(), f"load {os.fspath(directory)!r}"
     with ExitStack() as stack:
@@ -66,7 +69,7 @@ class _ModelLoad:
 
     def __init__(self, reader: Reader, model: nn.Module) -> None:
         self.reader, self.model = reader, model
-        self.state = model_state(model)
+        self.state = model_state(model, may_be_meta=any(map(ModuleHook.of, model.modules())))
         self.saved, self.beside = find_model(reader.tree, self.state)
         self.ties = [[name for name in names if name in self.saved] for names in tied_names(model)]
         repeats = {name for names in self.ties for name in names[1:]}
@@ -114,6 +117,9 @@ class _ModelLoad:
 
     @torch.no_grad()
     def apply(self) -> None:
+        if any(parameter.is_meta for parameter in self.model.parameters()):
+            allocate(self.model)
+            self.state = model_state(self.model)
         for name, box in self.boxes.items():
             self.reader.read_into(self.saved[name], box, local_part(self.state[name]))
         for name, node in self.saved.items():

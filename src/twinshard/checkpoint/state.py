@@ -40,10 +40,11 @@ def some(names: Iterable[object]) -> str:
     return ", ".join(map(repr, names[:3])) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
-def model_state(model: nn.Module) -> dict[str, Any]:
+def model_state(model: nn.Module, *, may_be_meta: bool = False) -> dict[str, Any]:
     """Return the model's state dict, which shares its memory, under clean names."""
     state = {clean_name(name): value for name, value in model.state_dict().items()}
-    if empty := [name for name, value in state.items() if isinstance(value, torch.Tensor) and value.is_meta]:
+    empty = [name for name, value in state.items() if isinstance(value, torch.Tensor) and value.is_meta]
+    if empty and not may_be_meta:
         raise TwinshardError(
             f"{some(empty)} of the model are on the meta device. Let twinshard.shard initialise the model first."
         )

@@ -1,6 +1,5 @@
 """An Accelerate `Accelerator` that shards what it prepares, where the stock one would wrap it in DDP."""
 
-import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,16 +14,16 @@ from torch.optim import Optimizer
 
 from twinshard.api import shard
 from twinshard.checkpoint import load, save
-from twinshard.checkpoint.collect import FullTensors
-from twinshard.checkpoint.saving import idle_ranks
-from twinshard.checkpoint.state import model_state, tied_names, unwrapped
+from twinshard.checkpoint.stand_in import with_full_tensors
+from twinshard.checkpoint.state import tied_names, unwrapped
 from twinshard.comm.launchers import count_ranks
 from twinshard.engine.params.blocks import find_blocks, has_parameters
 from twinshard.engine.params.shards import replacements, shard_like
 from twinshard.engine.runtime.hooks import ModuleHook, state_of
 from twinshard.errors import TwinshardError
+from twinshard.hf.arguments import SHARD_OPTIONS
+from twinshard.hf.generation import replaced
 
-_OPTIONS = [name for name in inspect.signature(shard).parameters if name != "model"]
 # The other options describe the trained model alone: its blocks, and how it spends memory.
 _SHARED_OPTIONS = ("mesh", "param_dtype", "route", "ranks_per_host", "gather_dtype", "offload")
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -33,6 +32,8 @@ _STATE_FOLDER = "sharded"
 
 class Accelerator(accelerate.Accelerator):
     """Takes the stock arguments, and `shard_options` for `twinshard.shard`. `mixed_precision` sets `param_dtype`."""
+
+    shards_evaluated_models = True  # If not, a model that is prepared in evaluation mode stays whole on every rank.
 
     def __init__(self, *args: Any, shard_options: Mapping[str, Any] | None = None, **kwargs: Any) -> None:
         refuse_other_sharding(kwargs)
@@ -48,8 +49,8 @@ class Accelerator(accelerate.Accelerator):
     def _start_sharding(self, shard_options: Mapping[str, Any] | None) -> None:
         refuse_other_sharding(vars(self.state))  # `accelerate launch` sets these through the environment
         self.shard_options = dict(shard_options or {})
-        if unknown := sorted(self.shard_options.keys() - _OPTIONS):
-            raise TwinshardError(f"shard_options has no {unknown[0]!r}. Choose from: {', '.join(_OPTIONS)}.")
+        if unknown := sorted(self.shard_options.keys() - SHARD_OPTIONS):
+            raise TwinshardError(f"shard_options has no {unknown[0]!r}. Choose from: {', '.join(SHARD_OPTIONS)}.")
         num_ranks = count_ranks()
         if num_ranks != self.num_processes:
             raise TwinshardError(
@@ -83,6 +84,8 @@ class Accelerator(accelerate.Accelerator):
     def prepare_model(
         self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
     ) -> nn.Module:
+        if evaluation_mode and not self.shards_evaluated_models and not is_sharded(model):
+            return super().prepare_model(model, device_placement, evaluation_mode)
         self.shard_model(model, trained=not evaluation_mode)
         compiler = self.state.dynamo_plugin
         if compiler.backend != DynamoBackend.NO and compiler.use_regional_compilation and is_sharded(model):
@@ -90,7 +93,7 @@ class Accelerator(accelerate.Accelerator):
             for block in find_blocks(model, options_of(model)["blocks"]):
                 block.compile(**compiler.to_kwargs())
             compiler = TorchDynamoPlugin(backend="no")
-        with _replaced(self.state, dynamo_plugin=compiler):
+        with replaced(self.state, {"dynamo_plugin": compiler}):
             # Evaluation mode skips DDP, and still applies autocast and compilation.
             return super().prepare_model(model, device_placement=not has_parameters(model), evaluation_mode=True)
 
@@ -100,18 +103,8 @@ class Accelerator(accelerate.Accelerator):
 
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> dict[str, Any]:
         """Return the whole weights in the first rank's host memory, and nothing on the others. Call it on all."""
-        ranks, model = idle_ranks(), unwrapped(model)
-        state = model_state(model)
-        full = FullTensors(ranks, {name: value for name, value in state.items() if isinstance(value, torch.Tensor)})
-        if ranks.rank != 0:
-            full.serve()
-            return {}
-        first_names = {name: names[0] for names in tied_names(model) for name in names}
-        with full:
-            for name in full.meta:
-                first = first_names.get(name, name)
-                state[name] = full.fetch(name) if first == name else state[first]
-        return state
+        model = unwrapped(model)
+        return with_full_tensors("gather the weights", model, lambda full: full.fetch_all(tied_names(model))) or {}
 
     def save_state(self, output_dir: str | None = None, safe_serialization: bool = True, **kwargs: Any) -> Any:
         """As stock, with the models and optimizers as one checkpoint in the subfolder "sharded"."""
@@ -137,7 +130,7 @@ class Accelerator(accelerate.Accelerator):
         hooks[_STATE_FOLDER] = act
         hooks.move_to_end(_STATE_FOLDER, last=False)
         try:
-            with _replaced(self, _models=[], _optimizers=[]):
+            with replaced(self, {"_models": [], "_optimizers": []}):
                 yield
         finally:
             del hooks[_STATE_FOLDER]
@@ -163,7 +156,7 @@ def options_of(model: nn.Module) -> dict[str, Any]:
     configs = state.configs()
     options = configs[state.root.module].options
     blocks = [module for module, config in configs.items() if config.is_block] or None
-    return {name: getattr(options, name) for name in _OPTIONS if hasattr(options, name)} | {"blocks": blocks}
+    return {name: getattr(options, name) for name in SHARD_OPTIONS if hasattr(options, name)} | {"blocks": blocks}
 
 
 def _has_whole_parameters(model: nn.Module) -> bool:
@@ -200,13 +193,3 @@ def _frozen(model: nn.Module, *, unless: bool) -> Iterator[None]:
     finally:
         for parameter, flag in zip(model.parameters(), flags, strict=True):
             parameter.requires_grad_(flag)
-
-
-@contextmanager
-def _replaced(owner: object, **values: Any) -> Iterator[None]:
-    before = {name: getattr(owner, name) for name in values}
-    vars(owner).update(values)
-    try:
-        yield
-    finally:
-        vars(owner).update(before)

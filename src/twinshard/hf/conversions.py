@@ -33,17 +33,17 @@ class _Recipe:
 class WeightSources:
     """Maps each of a model's weights to the stored tensors that make it. `shapes` has those that the files provide."""
 
-    def __init__(self, model: Any, files: WeightFiles) -> None:
+    def __init__(self, model: Any, files: WeightFiles, key_mapping: dict[str, str] | None) -> None:
         self._model, self._files = model, files
         self._recipes: dict[str, _Recipe] = {}
         self.shapes: dict[str, torch.Size] = {}
         self.unused: list[str] = []
-        for recipe in self._match():
+        for recipe in self._match(key_mapping):
             for name, tensor in self._make(recipe, files.meta.__getitem__).items():
                 self._recipes[name], self.shapes[name] = recipe, tensor.shape
 
-    def _match(self) -> list[_Recipe]:
-        transforms, state = get_model_conversion_mapping(self._model), self._model.state_dict()
+    def _match(self, key_mapping: dict[str, str] | None) -> list[_Recipe]:
+        transforms, state = get_model_conversion_mapping(self._model, key_mapping), self._model.state_dict()
         renamings = [rule for rule in transforms if isinstance(rule, rules.WeightRenaming)]
         converters = [rule for rule in transforms if isinstance(rule, rules.WeightConverter)]
         by_pattern = {pattern: rule for rule in converters for pattern in rule.source_patterns}

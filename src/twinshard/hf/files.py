@@ -1,12 +1,12 @@
 """The weight files of a Hugging Face model, read a slice at a time and written a tensor at a time."""
 
 import json
-import shutil
 import struct
+from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import torch
 from safetensors import safe_open
@@ -14,10 +14,9 @@ from transformers.utils import cached_file
 
 from twinshard.checkpoint.boxes import Box
 from twinshard.checkpoint.ranks import as_bytes
-from twinshard.checkpoint.writer import remove, sync_path
 from twinshard.errors import TwinshardError
 
-WEIGHTS, ADAPTER_WEIGHTS = "model.safetensors", "adapter_model.safetensors"
+WEIGHTS, PICKLED_WEIGHTS = "model.safetensors", "pytorch_model.bin"
 INDEX = f"{WEIGHTS}.index.json"
 
 _DTYPES = {
@@ -39,24 +38,36 @@ _DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 _BLOCK_NUMEL = 1 << 22
 
 
-def find_file(name: str, filename: str, revision: str | None = None) -> str | None:
-    """Return the local path of a file of a folder or a hub model, or None if it has no such file."""
-    return cached_file(name, filename, revision=revision, _raise_exceptions_for_missing_entries=False)
+def find_file(name: str, filename: str, hub: dict[str, Any]) -> str | None:
+    """Return the local path of a file of a folder or a hub model, or None if it has no such file.
+
+    `hub` has transformers' arguments for downloads, such as `revision`.
+    """
+    return cached_file(name, filename, **hub, _raise_exceptions_for_missing_entries=False)
 
 
 class WeightFiles:
     """An index of the tensors in a model's files, with their shapes and dtypes in `meta`. It keeps no file open."""
 
-    def __init__(self, name: str, revision: str | None) -> None:
+    def __init__(self, name: str, hub: dict[str, Any], variant: str = "", use_safetensors: bool | None = None) -> None:
         self.meta: dict[str, torch.Tensor] = {}
         self._paths: dict[str, str] = {}
-        for path in _find_weights(name, revision):
+        formats = [each for each in (WEIGHTS, PICKLED_WEIGHTS) if use_safetensors in (None, each == WEIGHTS)]
+        for path in _find_weights(name, hub, formats, variant):
             try:
                 found = _list_tensors(path)
             except Exception as error:  # each format has its own kinds
                 raise TwinshardError(f"{path!r} cannot be read ({error}). Download or copy it again.") from error
             self.meta.update(found)
             self._paths.update(dict.fromkeys(found, path))
+
+    @property
+    def main_dtype(self) -> torch.dtype:
+        """The floating-point dtype of most of the elements."""
+        counts = Counter({torch.float32: 0})
+        for tensor in self.meta.values():
+            counts[tensor.dtype] += tensor.numel() * tensor.is_floating_point()
+        return counts.most_common(1)[0][0]
 
     def read(self, key: str, box: Box | None = None) -> torch.Tensor:
         """Return a tensor or a box of it, mapped from its file.
@@ -71,17 +82,23 @@ class WeightFiles:
             return file.get_slice(key)[slices] if slices else file.get_tensor(key)
 
 
-def _find_weights(name: str, revision: str | None) -> list[str]:
-    for filename in (WEIGHTS, "pytorch_model.bin"):
-        if path := find_file(name, filename, revision):
+def _find_weights(name: str, hub: dict[str, Any], formats: list[str], variant: str) -> list[str]:
+    def varied(filename: str) -> str:
+        stem, _, suffix = filename.rpartition(".")
+        return f"{stem}.{variant}.{suffix}" if variant else filename
+
+    for filename in formats:
+        if path := find_file(name, varied(filename), hub):
             return [path]
-        if index := find_file(name, f"{filename}.index.json", revision):
+        if index := find_file(name, varied(f"{filename}.index.json"), hub):
             parts = sorted(set(json.loads(Path(index).read_bytes())["weight_map"].values()))
-            paths = {part: find_file(name, part, revision) for part in parts}
+            paths = {part: find_file(name, part, hub) for part in parts}
             if missing := [part for part, path in paths.items() if path is None]:
                 raise TwinshardError(f"its index names {missing[0]!r}, which is missing. Download or copy it again.")
             return [path for path in paths.values() if path]
-    raise TwinshardError(f"it has no {WEIGHTS}. For new weights, build it on the meta device and call twinshard.shard.")
+    raise TwinshardError(
+        f"it has no {varied(formats[0])}. For new weights, build it on the meta device and call twinshard.shard."
+    )
 
 
 def _map_pickle(path: str) -> dict[str, torch.Tensor]:
@@ -104,7 +121,6 @@ def write_weights(
     meta: dict[str, torch.Tensor],
     tensors: Iterable[tuple[str, torch.Tensor]],
     *,
-    filename: str,
     max_file_bytes: float,
 ) -> None:
     """Write `tensors`, which may come in any order, with the dtypes that `meta` gives them.
@@ -112,7 +128,7 @@ def write_weights(
     safetensors' own writer needs a whole file's tensors at once. The format is a JSON header and then raw bytes,
     so with the headers written first, one tensor in memory is enough.
     """
-    files = _split(meta, filename, max_file_bytes)
+    files = _split(meta, max_file_bytes)
     places: dict[str, tuple[BinaryIO, int]] = {}
     with ExitStack() as stack:
         for name, contents in files.items():
@@ -136,7 +152,7 @@ def _blocks(tensor: torch.Tensor, dtype: torch.dtype) -> Iterator[memoryview]:
         yield as_bytes(block.to(dtype).contiguous()).numpy().data
 
 
-def _split(meta: dict[str, torch.Tensor], filename: str, max_file_bytes: float) -> dict[str, dict[str, torch.Tensor]]:
+def _split(meta: dict[str, torch.Tensor], max_file_bytes: float) -> dict[str, dict[str, torch.Tensor]]:
     parts: list[dict[str, torch.Tensor]] = [{}]
     size_bytes = 0
     for key, tensor in meta.items():
@@ -146,7 +162,7 @@ def _split(meta: dict[str, torch.Tensor], filename: str, max_file_bytes: float) 
         parts[-1][key] = tensor
         size_bytes += tensor.nbytes
     if len(parts) == 1:
-        return {filename: parts[0]}
+        return {WEIGHTS: parts[0]}
     return {f"model-{number:05}-of-{len(parts):05}.safetensors": part for number, part in enumerate(parts, 1)}
 
 
@@ -160,34 +176,3 @@ def _write_header(file: BinaryIO, meta: dict[str, torch.Tensor]) -> dict[str, in
     text += b" " * (-len(text) % 8)
     file.write(struct.pack("<Q", len(text)) + text)
     return {key: 8 + len(text) + start for key, start in starts.items()}
-
-
-@contextmanager
-def staged(directory: Path) -> Iterator[Path]:
-    """Give a scratch folder, and move its files into `directory` once all are on disk."""
-    stage = directory / ".twinshard-partial"
-    shutil.rmtree(stage, ignore_errors=True)
-    stage.mkdir(parents=True)
-    try:
-        yield stage
-        files = [path for path in stage.rglob("*") if path.is_file()]
-        for path in files:
-            sync_path(path)
-    except BaseException:
-        shutil.rmtree(stage, ignore_errors=True)
-        raise
-    # transformers starts from one of these two. The old one goes first and the new one comes last,
-    # so that a kill between the renames cannot leave a model that mixes old and new files.
-    names, entry_points = {path.name for path in files}, (WEIGHTS, INDEX)
-    is_model = not names.isdisjoint(entry_points)
-    for name in entry_points if is_model else ():
-        if name == INDEX or name not in names:
-            (directory / name).unlink(missing_ok=True)
-    for path in sorted(files, key=lambda path: path.name in entry_points):
-        target = directory / path.relative_to(stage)
-        target.parent.mkdir(exist_ok=True)
-        path.replace(target)
-    sync_path(directory)
-    shutil.rmtree(stage, ignore_errors=True)
-    if is_model:
-        remove([path for path in directory.glob("model-?????-of-?????.safetensors") if path.name not in names])

@@ -17,14 +17,14 @@ from transformers.trainer import SCHEDULER_NAME, TRAINER_STATE_NAME, TRAINING_AR
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from twinshard._torch import buffer_table, child_table, parameter_table
-from twinshard.api import gathered
 from twinshard.checkpoint import find_checkpoints, is_checkpoint, load, on_first_rank, save
 from twinshard.checkpoint.configs import active_adapters
 from twinshard.checkpoint.saving import idle_ranks
+from twinshard.checkpoint.stand_in import with_full_tensors
 from twinshard.checkpoint.state import clean_name, unwrapped
 from twinshard.errors import TwinshardError
 from twinshard.hf.accelerator import Accelerator, follow_shards, is_sharded, options_of, refuse_other_sharding
-from twinshard.hf.export import save_pretrained
+from twinshard.hf.export import Export
 
 if TYPE_CHECKING:
     _Base: Any = transformers.Trainer
@@ -63,8 +63,13 @@ class ShardedTrainerMixin(_Base):
         **kwargs: Any,
     ) -> None:
         self._shard_options, self._export_checkpoints = shard_options, export_checkpoints
-        given = (*args, *kwargs.values())
-        self._given_shards = any(isinstance(each, nn.Module) and is_sharded(each) for each in given)
+        # With several teachers, TRL has each rank call only those that its rows name, so they must stay whole.
+        teachers: Any = kwargs.get("teacher_model", args[1] if len(args) > 1 else None)
+        self._has_several_teachers = isinstance(teachers, dict) and len(teachers) > 1
+        if self._has_several_teachers and any(
+            isinstance(each, nn.Module) and is_sharded(each) for each in teachers.values()
+        ):
+            raise TwinshardError("Each rank calls only some of several teachers. Pass them unsharded.")
         super().__init__(*args, **kwargs)
         # Sharding comes last, because TRL's constructors go on changing the model after Trainer's has returned.
         self.accelerator.shard_model(self.model)
@@ -72,7 +77,7 @@ class ShardedTrainerMixin(_Base):
             follow_shards(self.optimizer)
 
     def create_accelerator_and_postprocess(self) -> None:
-        _check_arguments(self.args, given_shards=self._given_shards)
+        _check_arguments(self.args)
         options = self._shard_options
         if self.model is not None and is_sharded(self.model):
             if options:
@@ -83,6 +88,7 @@ class ShardedTrainerMixin(_Base):
             options = options_of(self.model)  # TRL mixes a reference model's shards with these, so they must agree
         super().create_accelerator_and_postprocess()
         Accelerator.adopt(self.accelerator, options)
+        self.accelerator.shards_evaluated_models = not self._has_several_teachers
 
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
         """The whole model may not fit. Sharding moves each rank's part."""
@@ -106,30 +112,25 @@ class ShardedTrainerMixin(_Base):
         for_checkpoint = _internal_call and output_dir is not None
         wanted = self._export_checkpoints or args.save_only_model or args.push_to_hub or active_adapters(self._module)
         if wanted or not for_checkpoint:
-            self._export(folder)
+            self._export(folder, is_final=not for_checkpoint)
+        else:
+            on_first_rank(self._save_companions, folder)
         if for_checkpoint and args.save_only_model and args.load_best_model_at_end:
             save(folder, self._checkpointed())
-        idle_ranks().run_on_all(f"save to {str(folder)!r}", lambda: self._save_companions(folder))
         if args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=args.hub_revision)
 
-    def _export(self, folder: Path) -> None:
+    def _export(self, folder: Path, *, is_final: bool) -> None:
+        """A checkpoint keeps the master weights, and the final model gets the dtype that it was loaded in."""
         model = self._module
-        adapters = [model.peft_config[name] for name in active_adapters(model)]
-        if any(adapter.is_prompt_learning for adapter in adapters):  # PEFT computes what it saves for these
-            with gathered(model):
-                self._save(str(folder))
-        elif adapters or isinstance(model, transformers.PreTrainedModel):
-            save_pretrained(model, folder, tokenizer=self._processor)
-        else:
-            state = self.accelerator.get_state_dict(model)
-            # safetensors refuses two names for one tensor.
-            unshared = {name: value.clone() for name, value in state.items()}
-            idle_ranks().run_on_all(f"save to {str(folder)!r}", lambda: self._save(str(folder), unshared))
+        if active_adapters(model) or isinstance(model, transformers.PreTrainedModel):
+            export = Export(folder, self._processor, "loaded" if is_final else "held")
+            export.of_model(model, lambda: torch.save(self.args, folder / TRAINING_ARGS_NAME))
+        else:  # safetensors refuses two names for one tensor, so tied weights are fetched twice.
+            task = f"save to {str(folder)!r}"
+            with_full_tensors(task, model, lambda full: self._save(str(folder), full.fetch_all(ties=[])))
 
     def _save_companions(self, folder: Path) -> None:
-        if not self.args.should_save:
-            return
         folder.mkdir(parents=True, exist_ok=True)
         if self._processor is not None:
             self._processor.save_pretrained(folder)
@@ -194,7 +195,7 @@ class Trainer(ShardedTrainerMixin, transformers.Trainer):
     """`transformers.Trainer` on a sharded model. `ShardedTrainerMixin` describes the added arguments."""
 
 
-def _check_arguments(args: Any, *, given_shards: bool) -> None:
+def _check_arguments(args: Any) -> None:
     refuse_other_sharding(vars(args))
     for name, reason in _REFUSED.items():
         if getattr(args, name, False):
@@ -208,11 +209,6 @@ def _check_arguments(args: Any, *, given_shards: bool) -> None:
         raise TwinshardError(
             f"One process sees {args.n_gpu} GPUs, and twinshard needs one for each. "
             f"Start the script with `torchrun --nproc-per-node {args.n_gpu}`."
-        )
-    if given_shards and getattr(args, "precompute_ref_log_probs", False):
-        raise TwinshardError(
-            "precompute_ref_log_probs hashes whole weights, and the model is already sharded. "
-            "Pass the model's name or an unsharded model, and the trainer shards it afterwards."
         )
 
 

@@ -15,12 +15,14 @@ from twinshard._torch import buffer_table, local_part, make_dtensor, spec_of
 from twinshard.api import shard, start_ranks
 from twinshard.checkpoint import is_checkpoint
 from twinshard.checkpoint.boxes import Box
+from twinshard.checkpoint.configs import SOURCE_FACTS
 from twinshard.checkpoint.ranks import HostGroup
 from twinshard.checkpoint.saving import idle_ranks
 from twinshard.checkpoint.state import missing_names, some, tied_names
 from twinshard.comm.groups import device_of
 from twinshard.engine.params.shards import bindings_of, replace
 from twinshard.errors import TwinshardError
+from twinshard.hf.arguments import Arguments
 from twinshard.hf.conversions import WeightSources
 from twinshard.hf.files import WeightFiles, find_file
 
@@ -31,71 +33,87 @@ _OBSOLETE = (r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$", r"\.(attn|attenti
 
 
 def from_pretrained(
-    name_or_dir: str | os.PathLike[str],
-    *,
-    model_class: Any = None,
-    config: Any = None,
-    dtype: torch.dtype | None = None,
-    attn_implementation: str | None = None,
-    revision: str | None = None,
-    trust_remote_code: bool = False,
-    **shard_options: Any,
+    name_or_dir: str | os.PathLike[str], *, model_class: Any = None, config: Any = None, **kwargs: Any
 ) -> Any:
     """Return a sharded transformers model, in eval mode as transformers returns it. Call it on every rank.
 
     Args:
         model_class: a model class or an Auto class. By default, the class that was saved. If given, a head that the
             files lack is initialised; any other missing weight is an error.
-        config: a transformers config to use instead of the saved one.
-        dtype: of the weights. By default, the saved one. With `param_dtype`, trainable weights are held in fp32.
-        shard_options: as for `twinshard.shard`.
+        config: a transformers config, or the name of one, to use instead of the saved one.
+        kwargs: the options of `twinshard.shard`, and the arguments of transformers' `from_pretrained`, such as `dtype`,
+            `revision` or `num_labels`. With `param_dtype`, trainable weights are held in fp32.
     """
-    name = os.fspath(name_or_dir)
+    name, arguments = os.fspath(name_or_dir), Arguments(kwargs)
     start_ranks()
     ranks, task = idle_ranks(), f"load the model {name!r}"
-
-    def build() -> _Loading:
-        settings = config or _find_config(name, revision, trust_remote_code)
-        if getattr(settings, "quantization_config", None):
-            raise TwinshardError("its weights are quantised, and cannot be sharded. Use an unquantised release of it.")
-        files = WeightFiles(name, revision)
-        stored_dtypes = (tensor.dtype for tensor in files.meta.values() if tensor.is_floating_point())
-        chosen = (None if dtype == "auto" else dtype) or settings.dtype or next(stored_dtypes, torch.float32)
-        options = {"attn_implementation": attn_implementation} if attn_implementation else {}
-        model = build_empty(settings, model_class, name, trust_remote_code, dtype=chosen, **options)
-        if model.can_generate() and find_file(name, "generation_config.json", revision):
-            model.generation_config = transformers.GenerationConfig.from_pretrained(name, revision=revision or "main")
-        return _Loading(model, WeightSources(model, files), ranks, may_add_head=model_class is not None)
-
-    loading = ranks.run_on_all(task, build)
+    loading = ranks.run_on_all(task, lambda: _begin(name, model_class, config, arguments, ranks))
     for differing in ranks.all_gather(ranks.run_on_all(task, loading.find_untied)):
         loading.untie(differing)
     new_weights = ranks.broadcast(ranks.run_on_all(task, loading.init_unstored))
-    model = shard(loading.model, initialize=False, **shard_options)
-    ranks.run_on_all(task, lambda: loading.fill(new_weights, offload=shard_options.get("offload", False)))
-    return model.eval()
+    model = shard(loading.model, initialize=False, **arguments.shard)
+    ranks.run_on_all(task, lambda: loading.fill(new_weights, offload=arguments.shard.get("offload", False)))
+    return (model.eval(), loading.info) if arguments.output_loading_info else model.eval()
 
 
-def _find_config(name: str, revision: str | None, trust_remote_code: bool) -> Any:
-    if not os.path.isdir(name) and (name.startswith((".", "/", "~")) or name.count("/") > 1):
+def _begin(name: str, model_class: Any, config: Any, arguments: Arguments, ranks: HostGroup) -> "_Loading":
+    hub = arguments.hub
+    if config is None or isinstance(config, str | os.PathLike):
+        config, unused = _find_config(os.fspath(config or name), arguments)
+    else:
+        config, unused = copy.deepcopy(config), arguments.overrides
+        config.update({key: value for key, value in unused.items() if hasattr(config, key)})
+        unused = {key: value for key, value in unused.items() if not hasattr(config, key)}
+    if getattr(config, "quantization_config", None):
+        raise TwinshardError("its weights are quantised, and cannot be sharded. Use an unquantised release of it.")
+    files = WeightFiles(name, hub, **arguments.files)
+    dtype = (config.dtype or files.main_dtype) if arguments.dtype == "auto" else arguments.dtype
+    try:
+        model = build_empty(config, model_class, name, arguments.code, dtype=dtype, **arguments.constructor, **unused)
+    except TypeError as error:
+        if unknown := [key for key in unused if repr(key) in str(error)]:
+            raise TwinshardError(
+                f"neither twinshard.shard, nor the model or its config, takes {some(unknown)}. Check the spelling."
+            ) from error
+        raise
+    if arguments.generation_config is not None:
+        model.generation_config = copy.deepcopy(arguments.generation_config)
+    elif model.can_generate() and find_file(name, "generation_config.json", hub):
+        model.generation_config = transformers.GenerationConfig.from_pretrained(name, **hub)
+    # Checkpoints carry these facts, so they must never include the token.
+    place = {key: os.fspath(hub[key]) for key in ("revision", "subfolder", "cache_dir") if key in hub}
+    vars(model)[SOURCE_FACTS] = {"source_dtype": str(files.main_dtype).removeprefix("torch."), "source_options": place}
+    sources = WeightSources(model, files, arguments.key_mapping)
+    may_add_head = model_class is not None
+    return _Loading(model, sources, ranks, may_add_head=may_add_head, may_resize=arguments.ignore_mismatched_sizes)
+
+
+def _find_config(name: str, arguments: Arguments) -> tuple[Any, dict[str, Any]]:
+    """Return the config, and the overrides that it has no use for."""
+    if not os.path.exists(name) and (name.startswith((".", "/", "~")) or name.count("/") > 1):
         raise TwinshardError("there is no such folder. Pass the folder that holds config.json, or a name on the hub.")
-    if not find_file(name, "config.json", revision):
+    if not os.path.isfile(name) and not find_file(name, "config.json", arguments.hub):
         if is_checkpoint(name):
             raise TwinshardError("it is a checkpoint. Use twinshard.load, or convert it with `twinshard export`.")
         raise TwinshardError("it has no config.json. For an adapter, load its base model, and add it with PEFT.")
-    return transformers.AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=trust_remote_code)
+    given = arguments.hub | arguments.code | arguments.overrides
+    config, unused = transformers.AutoConfig.from_pretrained(name, return_unused_kwargs=True, **given)
+    return config, {key: value for key, value in unused.items() if key in arguments.overrides}
 
 
-def build_empty(config: Any, model_class: Any, name: str, trust_remote_code: bool, **options: Any) -> Any:
-    """Return a model on the meta device, with the dtypes that transformers would give its weights."""
+def build_empty(config: Any, model_class: Any, name: str, code: dict[str, Any], **options: Any) -> Any:
+    """Return a model on the meta device, with the dtypes that transformers would give its weights.
+
+    `code` has `trust_remote_code`, and may have `code_revision`.
+    """
     config = copy.deepcopy(config)
     config.name_or_path = name
-    if model_class is None and not (trust_remote_code and hasattr(config, "auto_map")):
+    if model_class is None and not (code["trust_remote_code"] and hasattr(config, "auto_map")):
         model_class = getattr(transformers, (config.architectures or [""])[0], None)
     model_class = model_class or transformers.AutoModelForCausalLM
     with torch.device("meta"), meta_device_safe_creation_ops():
         if hasattr(model_class, "from_config"):
-            model = model_class.from_config(config, trust_remote_code=trust_remote_code, **options)
+            model = model_class.from_config(config, **code, **options)
         else:
             model = model_class._from_config(config, **options)
     for key, tensor in model.state_dict(keep_vars=True).items():
@@ -112,25 +130,32 @@ def stays_fp32(model: Any, name: str, dtype: torch.dtype) -> bool:
 class _Loading:
     """The steps from a model on the meta device to a loaded one. Making one checks names and shapes."""
 
-    def __init__(self, model: Any, sources: WeightSources, ranks: HostGroup, *, may_add_head: bool) -> None:
+    def __init__(
+        self, model: Any, sources: WeightSources, ranks: HostGroup, *, may_add_head: bool, may_resize: bool
+    ) -> None:
         self.model, self.sources, self.ranks = model, sources, ranks
         state = model.state_dict()
-        for name, shape in sources.shapes.items():
-            if name in state and shape != state[name].shape:
-                raise TwinshardError(
-                    f"{name!r} is {list(shape)} in its files and {list(state[name].shape)} by its config. "
-                    "Use the config that belongs to the weights."
-                )
         optional = [*(model._keys_to_ignore_on_load_missing or ()), r"\.num_batches_tracked$"]
         missing = _unmatched(missing_names(model, state, sources.shapes), optional)
+        shapes = [(name, shape, state[name].shape) for name, shape in sources.shapes.items() if name in state]
+        mismatched = [(name, stored, wanted) for name, stored, wanted in shapes if stored != wanted]
+        for name, stored, wanted in mismatched:
+            if not may_resize:
+                raise TwinshardError(
+                    f"{name!r} is {list(stored)} in its files and {list(wanted)} by its config. Use the config that "
+                    "belongs to the weights, or pass ignore_mismatched_sizes=True to start it from random values."
+                )
+            del sources.shapes[name]
         if lacking := [name for name in missing if not (may_add_head and self._is_head(name))]:
             raise TwinshardError(
                 f"its files lack {some(lacking)}. Use the config that belongs to the weights; "
                 "for a new head, name the model_class."
             )
         unused = _unmatched(sources.unused, [*(model._keys_to_ignore_on_load_unexpected or ()), *_OBSOLETE])
-        if ranks.rank == 0 and missing:
-            logger.warning("The files lack %s, which start from random values.", some(missing))
+        self.info: dict[str, Any] = {"missing_keys": set(missing), "unexpected_keys": set(unused)}
+        self.info |= {"mismatched_keys": set(mismatched), "error_msgs": []}
+        if ranks.rank == 0 and (new := [*missing, *(name for name, *_ in mismatched)]):
+            logger.warning("The files have no values that fit %s, which start from random ones.", some(new))
         if ranks.rank == 0 and unused:
             logger.warning("%s has no use for %s in the files.", type(model).__name__, some(unused))
 
