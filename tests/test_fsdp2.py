@@ -1,17 +1,21 @@
 """FSDP2 scripts, run once on torch's `fully_shard` and once on ours."""
 
+import copy
 import inspect
+import weakref
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed import fsdp
-from torch.distributed.tensor import Shard
+from torch.distributed import fsdp, pipelining
+from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 import twinshard
-from tests.parity import WIDTH, Case, tokens, whole
+from tests.parity import WIDTH, Block, Case, tokens, whole
 from tests.pool import DEVICE, run
 from twinshard.module import ShardedModule
 
@@ -118,7 +122,87 @@ def state_dicts(fully_shard):
     return [value.to_local() for value in state.values()] + gradients(model)
 
 
+def _tied(device):
+    with torch.device(device):
+        model = Case().build()
+    model.head.weight = model.embed.weight
+    return model
+
+
+def _tied_on_meta(fully_shard):
+    model = _tied("meta")
+    for module in (*model.blocks, model):
+        fully_shard(module)
+    return model, _tied(DEVICE).state_dict()
+
+
+def a_tie_and_assignment(fully_shard):
+    model, state = _tied_on_meta(fully_shard)
+    mesh = model.embed.weight.device_mesh
+    wrapper = nn.Sequential(model)
+    wrapper.load_state_dict({f"0.{k}": distribute_tensor(v, mesh, [Shard(0)]) for k, v in state.items()}, assign=True)
+    return gradients(model)
+
+
+def a_tie_and_a_broadcast(fully_shard):
+    model, state = _tied_on_meta(fully_shard)
+    options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+    set_model_state_dict(model, {} if dist.get_rank() else state, options=options)
+    return gradients(model)
+
+
+def a_submodule_on_its_own_mesh(fully_shard):
+    model = Case().build().to(DEVICE)
+    alone = init_device_mesh(DEVICE, (dist.get_world_size(), 1), mesh_dim_names=("experts", "data"))["data"]
+    for block in model.blocks:
+        fully_shard(block.up, mesh=alone)
+        fully_shard(block)
+    return gradients(fully_shard(model))
+
+
+def a_placement_function(fully_shard):
+    model = nn.Sequential(nn.Linear(6, 9), nn.Linear(9, 3)).to(DEVICE)
+    for module in (*model, model):
+        fully_shard(module, shard_placement_fn=lambda parameter: Shard(-1))
+    assert model[0].weight.placements == (Shard(1),)
+    return gradients(model, model(tokens().float()).square().mean())
+
+
+def weights_read_between_forward_and_backward(fully_shard):
+    model = build(fully_shard, reshard_after_forward=False)
+    for _ in range(2):
+        loss = model(tokens())
+        assert not any(isinstance(weight, DTensor) for weight in model.parameters())
+        result = gradients(model, loss + (model.head.weight @ model.blocks[3].down.weight).square().mean())
+        assert all(isinstance(weight, DTensor) for weight in model.parameters())
+    return result
+
+
+def resharding_one_module(fully_shard):
+    model = build(fully_shard)
+    model(tokens()).backward()
+    for module in (model, *model.blocks[:3]):
+        module.unshard()
+    model.blocks[1].reshard()
+    model.reshard()
+    are_sharded = [isinstance(layer.weight, DTensor) for layer in (model.head, *(each.up for each in model.blocks))]
+    return [torch.tensor(are_sharded), *gradients(model)]
+
+
+def shared_streams(fully_shard):
+    models = [build(fully_shard), build(fully_shard)]
+    fsdp.share_comm_ctx(models)
+    return [tensor for model in models for tensor in gradients(model)]
+
+
 SCRIPTS = [
+    a_tie_and_assignment,
+    a_tie_and_a_broadcast,
+    a_submodule_on_its_own_mesh,
+    a_placement_function,
+    weights_read_between_forward_and_backward,
+    resharding_one_module,
+    shared_streams,
     mixed_precision,
     precision_by_module,
     lists_of_modules,
@@ -143,6 +227,87 @@ def _compare(script):
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_a_script_gives_what_it_gives_on_fsdp2(script):
     run(3, _compare, script)
+
+
+def _check_zero_grad_before_backward():
+    model = build(twinshard.fully_shard, reshard_after_forward=False)
+    expected = list(map(whole, gradients(model)))
+    loss = model(tokens())
+    model.zero_grad()
+    torch.testing.assert_close(list(map(whole, gradients(model, loss))), expected)
+
+
+def test_zero_grad_reaches_the_shards_behind_unsharded_weights():
+    run(2, _check_zero_grad_before_backward)
+
+
+def _check_copy_with_gradients():
+    model = build(twinshard.fully_shard, reshard_after_forward=False)
+    expected = list(map(whole, gradients(model)))
+    model(tokens())
+    torch.testing.assert_close(list(map(whole, gradients(copy.deepcopy(model)))), expected)
+
+
+def test_a_copy_starts_from_shards_and_without_gradients():
+    run(2, _check_copy_with_gradients)
+
+
+def _check_pipeline(name):
+    """Two pipelines of two ranks each, against the mean gradient of the whole model on both batches."""
+    mesh = init_device_mesh(DEVICE, (2, 2), mesh_dim_names=("pipeline", "data"))
+    schedule, (place, replica) = getattr(pipelining, name), mesh.get_coordinate()
+    num_stages = 2 if name in ("ScheduleGPipe", "Schedule1F1B") else 4
+    torch.manual_seed(0)
+    model = nn.Sequential(*(nn.Sequential(Block(), Block()) for _ in range(num_stages))).to(DEVICE)
+    inputs, targets = torch.randn(2, 2, 4, WIDTH).to(DEVICE)
+    reference, loss = copy.deepcopy(model), nn.functional.mse_loss
+    loss(reference(inputs), targets).backward()
+    own, stages = range(place, num_stages, 2), []
+    for number in own:
+        for module in (*model[number], model[number]):
+            twinshard.fully_shard(module, mesh=mesh["data"])
+        device = model[number][0].up.weight.device
+        stages.append(pipelining.PipelineStage(model[number], number, num_stages, device, group=mesh.get_group(0)))
+    pipeline = schedule(stages[0] if num_stages == 2 else stages, 2, loss_fn=loss)
+    for _ in range(2):
+        model.zero_grad()
+        pipeline.step(target=targets[replica]) if place else pipeline.step(inputs[replica])
+        for number in own:
+            for ours, theirs in zip(model[number].parameters(), reference[number].parameters(), strict=True):
+                torch.testing.assert_close(whole(ours.grad), theirs.grad)
+        torch.optim.SGD(model[place].parameters(), lr=0).step()
+
+
+@pytest.mark.parametrize("name", ["Schedule1F1B", "ScheduleInterleaved1F1B"])
+def test_a_pipeline_gives_the_whole_models_gradients(name):
+    run(4, _check_pipeline, name)
+
+
+def _check_split_backward():
+    model = twinshard.fully_shard(Block().to(DEVICE))
+    stage = pipelining.PipelineStage(model, 0, 1, model.up.weight.device)
+    with pytest.raises(twinshard.TwinshardError, match="zero-bubble"):
+        stage.backward_maybe_with_nosync("input", {})
+
+
+def test_a_pipeline_that_splits_backward_is_refused():
+    run(1, _check_split_backward)
+
+
+def _check_other_mesh_is_resharded():
+    mesh = init_device_mesh(DEVICE, (2, 2), mesh_dim_names=("experts", "data"))["data"]
+    model, seen = Case().build().to(DEVICE), []
+    for block in model.blocks:
+        twinshard.fully_shard(block.up, mesh=mesh)
+        block.up.register_forward_pre_hook(lambda layer, _: seen.append(weakref.ref(layer.weight.untyped_storage())))
+        twinshard.fully_shard(block)
+    loss = twinshard.fully_shard(model)(tokens())
+    assert len(seen) == len(model.blocks) and not any(storage() for storage in seen)
+    loss.backward()
+
+
+def test_a_submodule_on_its_own_mesh_frees_its_weights_after_forward():
+    run(4, _check_other_mesh_is_resharded)
 
 
 def test_every_argument_and_method_of_fsdp2_is_known():

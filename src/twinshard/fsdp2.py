@@ -1,6 +1,7 @@
 """FSDP2's `fully_shard`, over twinshard's engine."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
@@ -52,10 +53,7 @@ def fully_shard(
         if isinstance(each, nn.ModuleList | nn.ModuleDict) and type(each).forward is nn.Module.forward:
             raise TwinshardError(f"A {type(each).__name__} is never called. Pass its modules to fully_shard instead.")
         refuse_stock_fsdp(each)
-        sharded = [
-            inner for inner in each.modules() if (hook := ModuleHook.of(inner)) and hook.config and inner is not each
-        ]
-        skipped = ignored.union(*(inner.parameters() for inner in sharded))
+        skipped = ignored.union(*(inner.parameters() for inner in _sharded_below(each)))
         bindings = shards.bindings_of(each)
         for name, parameter in each.named_parameters():
             if parameter in skipped or shards.is_sharded(parameter, options.mesh):
@@ -73,8 +71,20 @@ def fully_shard(
     # Each call makes its module a root. A later call on a parent takes that over, and the first pass builds the engine.
     for each in modules:
         shards.place_buffers(each, options.mesh, from_first=False)
-        make_root(configure(each, ShardConfig(options, is_block=None, ignored=ignored)))
+        others = {
+            inner: config for inner, config in _sharded_below(each).items() if config.options.mesh != options.mesh
+        }
+        for config in others.values():
+            if config.options.reshard_after_forward is None:  # To FSDP2 it is not a root, so it reshards by default.
+                config.options = replace(config.options, reshard_after_forward=True)
+        other_meshes = {inner: config.options for inner, config in others.items()}
+        make_root(configure(each, ShardConfig(options, is_block=None, ignored=ignored, other_meshes=other_meshes)))
     return module
+
+
+def _sharded_below(module: nn.Module) -> dict[nn.Module, ShardConfig]:
+    hooks = filter(None, map(ModuleHook.of, module.modules()))
+    return {hook.module: hook.config for hook in hooks if hook.config and hook.module is not module}
 
 
 def _dim_of(placement: Any, name: str, parameter: nn.Parameter, mesh: DeviceMesh) -> int:

@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, partial
@@ -11,13 +11,13 @@ from typing import Any, NoReturn, cast
 import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule, UnshardHandle
-from torch.distributed.tensor import DTensor
 
-from twinshard._torch import FSDP_MANAGED_FLAGS, stock_call
-from twinshard.engine.params import shards
+from twinshard._torch import FSDP_MANAGED_FLAGS, fsdp_state_of, is_split_pipeline_backward, set_fsdp_state, stock_call
+from twinshard.engine.params.loading import prepare_state_dict
 from twinshard.engine.runtime import forward
-from twinshard.engine.runtime.build import ShardConfig, fsdp2_plan
-from twinshard.engine.runtime.hooks import ModuleHook, state_of
+from twinshard.engine.runtime.build import ShardConfig, follow_reshard_options
+from twinshard.engine.runtime.fsdp_state import FSDPStateStandIn
+from twinshard.engine.runtime.hooks import ModuleHook
 from twinshard.errors import TwinshardError
 
 
@@ -27,6 +27,7 @@ def configure(module: nn.Module, config: ShardConfig) -> ModuleHook:
     hook.config = config
     if not isinstance(module, ShardedModule):
         module.__class__ = _sharded_class(cast(Any, type(module)))
+        set_fsdp_state(module, FSDPStateStandIn(module))
     return hook
 
 
@@ -82,7 +83,9 @@ class ShardedModule(FSDPModule):
         return cls._unsharded_class(*args, **kwargs)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        self.reshard()
+        self._reshard_model()
+        # A copy of an `nn.Parameter` has no gradient. Torch would try to copy a DTensor's, and fail on a view.
+        memo.update({id(each.grad): None for each in cast(nn.Module, self).parameters() if each.grad is not None})
         twin = memo[id(self)] = object.__new__(type(self))
         vars(twin).update(copy.deepcopy(vars(self), memo))
         return twin
@@ -109,25 +112,25 @@ class ShardedModule(FSDPModule):
         self._hook.compiled = torch.compile(partial(stock_call, cast(nn.Module, self)), *args, **kwargs)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        self.reshard()
+        self._reshard_model()
         if (engine := self._hook.model.engine) is not None and engine.is_idle:
             engine.checker.confirm_alone()  # A GPU may not have told us yet that the last step lost a write.
         return super().state_dict(*args, **kwargs)  # type: ignore[misc]
 
-    def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
-        """Load DTensors, or full tensors that every rank has."""
-        self.reshard()
-        root, state_dict = self._hook.model.root.config, copy.copy(state_dict)
-        for name, parameter in cast(nn.Module, self).named_parameters(remove_duplicate=False):
-            value = state_dict.get(name)
-            is_alike = isinstance(value, DTensor) and value.placements == getattr(parameter, "placements", None)
-            whole = isinstance(value, torch.Tensor) and not is_alike and value.shape == parameter.shape
-            if whole and root and shards.is_sharded(parameter, root.options.mesh):
-                state_dict[name] = shards.shard_like(value.detach(), parameter, root.options.mesh)  # type: ignore[index, union-attr, arg-type]
-        return super().load_state_dict(state_dict, *args, **kwargs)  # type: ignore[misc]
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, metadata: Any, *args: Any) -> None:
+        """Torch calls this before it loads the submodules, also when it loads a wrapper around this module."""
+        self._reshard_model()
+        if root := self._hook.model.root.config:
+            assign = metadata.get("assign_to_params_buffers", False)
+            prepare_state_dict(cast(nn.Module, self), state_dict, prefix, root.options, assign=assign)
+        super()._load_from_state_dict(state_dict, prefix, metadata, *args)  # type: ignore[misc]
+
+    def zero_grad(self, *args: Any, **kwargs: Any) -> None:
+        self._reshard_model()  # The gradients belong to the shards, which unsharded weights would hide.
+        super().zero_grad(*args, **kwargs)  # type: ignore[misc]
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
-        self.reshard()
+        self._reshard_model()
         # This skips `FSDPModule._apply`, which reads FSDP2's state. The next pass picks up the new shards.
         return super(FSDPModule, self)._apply(*args, **kwargs)  # type: ignore[misc]
 
@@ -138,11 +141,16 @@ class ShardedModule(FSDPModule):
         return UnshardHandle() if async_op else None
 
     def reshard(self) -> None:
+        """Undo this module's `unshard`. As in FSDP2, its submodules stay as they are."""
+        if (hook := ModuleHook.of(cast(nn.Module, self))) and hook.info is not None:
+            hook.model.reshard(hook.module)
+
+    def _reshard_model(self) -> None:
         if (hook := ModuleHook.of(cast(nn.Module, self))) and hook.info is not None:
             hook.model.reshard()
 
     def reset_iter_state(self) -> None:
-        self.reshard()
+        self._reshard_model()
 
     def set_requires_gradient_sync(self, requires_gradient_sync: bool, *, recurse: bool = True) -> None:
         sync = self._hook.model.grad_sync
@@ -174,7 +182,7 @@ class ShardedModule(FSDPModule):
             if hook.config is not None:
                 hook.config.options = replace(hook.config.options, reshard_after_forward=reshard_after_forward)
         if state.engine is not None:
-            state.engine.next_plan = fsdp2_plan(state.engine, state.configs())
+            follow_reshard_options(state.engine, state.configs())
 
     def set_allocate_memory_from_process_group_for_comm(self, enable: bool) -> None:
         root = self._hook.model.root
@@ -182,7 +190,15 @@ class ShardedModule(FSDPModule):
             root.config.options = replace(root.config.options, register_buffers=enable)
             root.become_root()
 
-    set_is_last_backward = set_reshard_after_backward = set_unshard_in_backward = set_post_optim_event = _hint
+    def set_is_last_backward(self, is_last_backward: bool) -> None:
+        """This changes nothing, but it is how a pipeline stage announces each backward."""
+        if is_split_pipeline_backward(inspect.currentframe().f_back):  # type: ignore[union-attr]
+            raise TwinshardError(
+                "torch.distributed.pipelining's zero-bubble and DualPipeV schedules split backward into an input half "
+                "and a weight half, which twinshard does not support. Use ScheduleInterleaved1F1B or Schedule1F1B."
+            )
+
+    set_reshard_after_backward = set_unshard_in_backward = set_post_optim_event = _hint
     set_modules_to_forward_prefetch = set_modules_to_backward_prefetch = _set_unshard_async_op = _hint
     set_force_sum_reduction_for_comms = set_reduce_scatter_max_input_buffers = _hint
     set_separate_reduce_scatter_group = set_symm_mem_for_comm = _hint
@@ -191,41 +207,4 @@ class ShardedModule(FSDPModule):
     set_all_reduce_hook = _refusal("set_all_reduce_hook", "Change the `.grad` shards after backward instead.")
 
     def _get_fsdp_state(self) -> Any:
-        return vars(self).setdefault("_twinshard_methods", _ForwardMethods())
-
-
-class _ForwardMethods:
-    """Stands in for FSDP2's state in `register_fsdp_forward_method`, and owns the method calls that are under way.
-
-    Torch does not call `_post_forward` if the method raises. So the guard keeps the method's frame, to tell whether it
-    still runs, and the next outermost call clears what is left.
-    """
-
-    def __init__(self) -> None:
-        self._calls: list[tuple[ModuleHook, forward.UnshardedScope, bool]] = []  # The flag marks the outermost call.
-
-    def _pre_forward(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        state = state_of(module)
-        if state.full_params is not None:
-            return args, kwargs
-        hook = ModuleHook.install(module)
-        if is_outermost := not state.guard.is_inside():
-            self._calls.clear()
-            state.begin_pass()
-            state.guard.method_frame = inspect.currentframe().f_back  # type: ignore[union-attr]
-        info = hook.ready_info()
-        forward.begin_call(info, (args, kwargs))
-        self._calls.append((hook, forward.UnshardedScope(info, None), is_outermost))
-        return hook.cast_inputs((args, kwargs))
-
-    def _post_forward(self, module: object, args: Any, output: Any) -> Any:
-        if not self._calls:
-            return output
-        hook, scope, is_outermost = self._calls.pop()
-        try:
-            scope.close(output, failed=False)
-        finally:
-            forward.end_call(scope.info.engine, failed=False)
-        if is_outermost:
-            hook.model.guard.forward_thread = hook.model.guard.method_frame = None
-        return hook.cast_output(output)
+        return fsdp_state_of(cast(nn.Module, self))

@@ -26,6 +26,7 @@ from twinshard._torch import (
     strided_shard,
 )
 from twinshard.comm import groups
+from twinshard.engine.params.extension import has_extension, inner_tensors, is_wrapper
 from twinshard.engine.params.tensor import WholeTensor, adopt_parameter
 from twinshard.engine.params.whole import own_part
 from twinshard.errors import RankMismatchError, TwinshardError
@@ -77,18 +78,15 @@ def shard_like(value: torch.Tensor, parameter: DTensor, mesh: object = None) -> 
     if isinstance(value, DTensor):
         value = cast(DTensor, value.to(groups.device_of(value.device_mesh))).full_tensor()
     part = own_part(value, parameter.device_mesh, parameter.placements)
-    return make_dtensor(
-        torch.empty_like(local_tensor(parameter), device=_home_of(parameter)).copy_(part), spec_of(parameter)
-    )
-
-
-def _home_of(parameter: DTensor) -> torch.device:
-    """The device on which a parameter's shard is, or will be once it has left the meta device."""
-    return groups.device_of(parameter.device_mesh) if parameter.is_meta else local_tensor(parameter).device
+    if parameter.is_meta and not part.is_meta:
+        part = part.to(groups.device_of(parameter.device_mesh))
+    return make_dtensor(_copy_like(local_tensor(parameter), part), spec_of(parameter))
 
 
 def choose_dim(parameter: torch.Tensor, mesh: DeviceMesh) -> int:
     """The dimension that `shard` splits. Only the global shape decides, so that all ranks choose the same."""
+    if is_wrapper(_local(parameter)):  # Subclasses are written for FSDP2's default.
+        return 0
     factors = [_split_factor(parameter, dim) for dim in range(parameter.ndim)]
     shape = [-(-size // factor) for size, factor in zip(parameter.shape, factors, strict=True)]
     uneven = [dim for dim in range(parameter.ndim) if not _can_split(parameter, dim, mesh)]
@@ -101,8 +99,10 @@ def check_shardable(name: str, parameter: nn.Parameter, mesh: DeviceMesh, dim: i
         raise TwinshardError(
             f"{name} has no shape yet. Run one forward pass before sharding a model with lazy modules."
         )
+    if dim is None:  # With `fully_shard`, a subclass may get its all-gather methods until the first forward.
+        has_extension(name, _local(parameter))
     if (
-        not (type(parameter) in (nn.Parameter, WholeTensor) or isinstance(parameter, DTensor))
+        not (type(parameter) in (nn.Parameter, WholeTensor) or is_wrapper(parameter))
         or parameter.layout != torch.strided
     ):
         raise TwinshardError(
@@ -136,9 +136,8 @@ def make_shard(
     mesh = options.mesh
     dim = choose_dim(whole, mesh) if dim is None else dim
     placements = placements_along(dim, whole, mesh)
-    if source is None:
-        source = local_tensor(whole) if isinstance(whole, DTensor) else whole
-    part = own_part(source.detach(), mesh, placements)
+    own = _own_chunk(_local(whole).detach(), dim, mesh)
+    part = own if source is None else _own_chunk(source.detach(), dim, mesh)
     if isinstance(whole, DTensor):
         # Tensor parallelism has split `dim` already, but its mesh dimension comes last. A strided shard tells
         # DTensor that the two splits happened in the other order.
@@ -151,10 +150,34 @@ def make_shard(
     device = groups.device_of(mesh)
     place = part.device if part.is_meta else "cpu" if options.offload else device
     pinned = options.offload and device.type == "cuda" and not part.is_meta
-    local = torch.empty(part.shape, dtype=dtype, device=place, pin_memory=pinned).copy_(part)
+    if is_wrapper(own):
+        local = _copy_like(own, part).to(place, dtype)
+        local = local.pin_memory() if pinned else local
+    else:
+        local = torch.empty(part.shape, dtype=dtype, device=place, pin_memory=pinned).copy_(part)
     shard: Any = nn.Parameter(make_dtensor(local, make_spec(mesh, placements, whole.shape, dtype)), whole.requires_grad)
     wrapper_storages[local_tensor(shard)] = shard.untyped_storage()
     return shard
+
+
+def _own_chunk(tensor: torch.Tensor, dim: int, mesh: DeviceMesh) -> torch.Tensor:
+    """A subclass is split as FSDP2 splits it, because a quantised one may support no slicing."""
+    chunks = tensor.chunk(mesh.shape[-1], dim) if is_wrapper(tensor) and tensor.ndim else ()
+    rank = mesh.get_local_rank(mesh.ndim - 1)
+    return chunks[rank] if rank < len(chunks) else own_part(tensor, mesh, placements_along(dim, tensor, mesh))
+
+
+def _copy_like(like: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    """Copy `values` into new memory of the class, dtype and device of `like`, unless that device is the meta device."""
+    copy = like.new_zeros(like.shape)  # FSDP2 calls this, so a subclass keeps its class under it.
+    if like.is_meta and not values.is_meta:
+        copy = torch.empty_like(copy, device=values.device)
+    copy.copy_(values)
+    return copy
+
+
+def _local(tensor: torch.Tensor) -> torch.Tensor:
+    return local_tensor(tensor) if isinstance(tensor, DTensor) else tensor
 
 
 def _split_factor(parameter: torch.Tensor, dim: int) -> int:
@@ -178,7 +201,9 @@ def replace(parameter: nn.Parameter, shard: nn.Parameter, bindings: list[Binding
     gradient that reaches the original raises.
     """
     if parameter not in replacements:
-        vars(shard).update(vars(parameter))
+        # A subclass keeps its full weight in attributes, of which the shard's local tensor has its own.
+        own = vars(_local(shard)) if is_wrapper(_local(shard)) else ()
+        vars(shard).update({key: value for key, value in vars(parameter).items() if key not in own})
         move_gradient_hooks(parameter, shard)
         replacements[parameter] = shard
         if parameter.requires_grad:
@@ -208,13 +233,13 @@ def needs_master(parameter: torch.Tensor, options: Options) -> bool:
 
 def from_first_rank(tensor: torch.Tensor, mesh: DeviceMesh) -> torch.Tensor:
     """Broadcast the first rank's tensor to the device. The other ranks may pass one on the meta device."""
-    local = local_tensor(tensor) if isinstance(tensor, DTensor) else tensor.detach()
-    device = groups.device_of(mesh)
+    local, device = _local(tensor).detach(), groups.device_of(mesh)
     if local.is_meta or any(mesh.get_coordinate() or ()):
-        value = torch.empty(local.shape, dtype=local.dtype, device=device)
+        value = torch.empty_like(local, device=device, memory_format=torch.contiguous_format)
     else:
         value = local.to(device).resolve_conj().contiguous()
-    groups.broadcast_(value, mesh)
+    for inner in inner_tensors(value):
+        groups.broadcast_(inner, mesh)
     return value
 
 

@@ -32,6 +32,7 @@ class ShardConfig:
     options: Options
     is_block: bool | None  # `fully_shard` does not say, so there it is None, and the model's shape decides.
     ignored: set[nn.Parameter] = field(default_factory=set)
+    other_meshes: dict[nn.Module, Options] = field(default_factory=dict)  # Such submodules are models of their own.
     divide_factor: float | None = None
     make_observer: Callable[[Engine], Observer] | None = None
 
@@ -51,6 +52,7 @@ def build_engine(root: nn.Module, configs: Configs, grad_sync: GradSync, guard: 
     )
     ignored = {parameter for config in configs.values() for parameter in config.ignored}
     own_options = {module: config.options for module, config in configs.items()}
+    own_options |= {module: each for config in configs.values() for module, each in config.other_meshes.items()}
     structure = Structure(root, _blocks(root, configs), own_options, ignored, transport.route)
     facts = [
         f"{param.name} {tuple(param.parameter.shape)} {param.dtype} in {group.name}, sharded along {param.dim}"
@@ -63,7 +65,7 @@ def build_engine(root: nn.Module, configs: Configs, grad_sync: GradSync, guard: 
     if not engine.weights.uses_shards:
         _warm_up_links(engine)
     if configs[root].is_drop_in:
-        engine.next_plan = fsdp2_plan(engine, configs)
+        follow_reshard_options(engine, configs)
     if make_observer := configs[root].make_observer:
         engine.observer = make_observer(engine)
     watch_optimizers()
@@ -80,14 +82,19 @@ def build_engine(root: nn.Module, configs: Configs, grad_sync: GradSync, guard: 
     }
 
 
-def fsdp2_plan(engine: Engine, configs: Configs) -> Plan:
-    """The plan that `reshard_after_forward` asks for. As in FSDP2, blocks accumulate while gradient sync is off."""
+def follow_reshard_options(engine: Engine, configs: Configs) -> None:
+    """Do what `reshard_after_forward` asks for. As in FSDP2, blocks accumulate while gradient sync is off."""
     choices = []
     for block in engine.structure.blocks:
         reshard = configs[block].options.reshard_after_forward
         weights: Any = "regather" if reshard is None or reshard is True else "host-local" if reshard else "resident"
         choices.append(BlockPlan(weights=weights, reduce="once"))
-    return Plan(tuple(choices))
+    engine.next_plan = Plan(tuple(choices))
+    engine.stay_unsharded = {
+        module: engine.structure.needs[module]
+        for module, config in configs.items()
+        if config.options.reshard_after_forward is False
+    }
 
 
 def _warm_up_links(engine: Engine) -> None:
