@@ -1,6 +1,7 @@
 """What a sharded module can do: FSDP2's `FSDPModule` methods, which other libraries call, and `no_sync`."""
 
 import copy
+import importlib
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -37,6 +38,9 @@ def make_root(hook: ModuleHook) -> None:
     for module in hook.module.modules():
         if hasattr(type(module), "generate") or (module is hook.module and hook.config and not hook.config.is_drop_in):
             vars(module).update(dict.fromkeys(FSDP_MANAGED_FLAGS, True))
+    # Hugging Face models have methods of their own that must know of shards. Only such models load that plug-in.
+    if any(hasattr(type(module), "save_pretrained") for module in hook.module.modules()):
+        importlib.import_module("twinshard.hf.stock").adapt(hook)
 
 
 def refuse_stock_fsdp(model: nn.Module) -> None:
