@@ -23,12 +23,12 @@ from twinshard.checkpoint.state import (
     clean_name,
     missing_names,
     model_state,
+    running_state,
     some,
     tied_names,
     unwrapped,
 )
 from twinshard.checkpoint.tree import entries, find_model, rebuild
-from twinshard.engine.runtime.hooks import ModuleHook
 from twinshard.errors import TwinshardError
 
 logger = logging.getLogger(__name__)
@@ -69,7 +69,7 @@ class _ModelLoad:
 
     def __init__(self, reader: Reader, model: nn.Module) -> None:
         self.reader, self.model = reader, model
-        self.state = model_state(model, may_be_meta=any(map(ModuleHook.of, model.modules())))
+        self.state = model_state(model, may_be_meta=running_state(model) is not None)
         self.saved, self.beside = find_model(reader.tree, self.state)
         self.ties = [[name for name in names if name in self.saved] for names in tied_names(model)]
         repeats = {name for names in self.ties for name in names[1:]}

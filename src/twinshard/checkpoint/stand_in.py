@@ -27,12 +27,12 @@ from twinshard._torch import default_store, parameter_table
 from twinshard.checkpoint.collect import FullTensors
 from twinshard.checkpoint.ranks import HostGroup
 from twinshard.checkpoint.saving import idle_ranks
-from twinshard.checkpoint.state import clean_name, model_state
+from twinshard.checkpoint.state import clean_name, model_state, running_state
 from twinshard.comm import calls
 from twinshard.comm.health.stacks import main_thread_frames
 from twinshard.comm.streams import stop_thread
 from twinshard.engine.params.ops import Source
-from twinshard.engine.runtime.hooks import state_of
+from twinshard.engine.runtime.engine import Engine
 from twinshard.errors import TwinshardError
 
 T = TypeVar("T")
@@ -133,7 +133,7 @@ class _StandIn:
             raise TwinshardError(problem)
 
     def _num_collectives(self) -> dict[str, int]:
-        engines = {str(number): state_of(model).engine for number, model in list(self._models.items())}
+        engines = {str(number): _engine_of(model) for number, model in list(self._models.items())}
         return {number: engine.transport.num_collectives for number, engine in engines.items() if engine is not None}
 
     def _watch(self, stopped: threading.Event, seconds: float) -> None:
@@ -197,9 +197,13 @@ class _Clock:
 _clock = cache(_Clock)
 
 
+def _engine_of(model: nn.Module) -> Engine | None:
+    return state.engine if (state := running_state(model)) else None
+
+
 def _shards_of(model: nn.Module) -> dict[str, torch.Tensor]:
     """Return the parameters by name. If the main thread is within a forward pass, modules hold unsharded weights."""
-    engine = state_of(model).engine
+    engine = _engine_of(model)
     in_use = [param for number in engine.weights.in_use for param in engine.groups[number].params] if engine else []
     shards = {(id(table), key): param.parameter for param in in_use for table, key in param.bindings}
     return {

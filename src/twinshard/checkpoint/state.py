@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from twinshard._torch import compiled_inner
+from twinshard.engine.runtime.hooks import ModelState, ModuleHook
 from twinshard.errors import TwinshardError
 
 Optimizers = Optimizer | Sequence[Optimizer] | None
@@ -27,6 +28,12 @@ def unwrapped(model: nn.Module) -> nn.Module:
     if isinstance(model, nn.parallel.DistributedDataParallel):
         return unwrapped(model.module)
     return model if (inner := compiled_inner(model)) is None else unwrapped(inner)
+
+
+def running_state(model: nn.Module) -> ModelState | None:
+    """Return the state of a sharded model, or None inside `gathered`, which takes the hooks off its submodules."""
+    state = next((hook.model for module in model.modules() if (hook := ModuleHook.of(module))), None)
+    return state if state is not None and state.full_params is None else None
 
 
 def clean_name(name: str) -> str:

@@ -21,11 +21,10 @@ from twinshard.checkpoint.configs import active_adapters, describe
 from twinshard.checkpoint.ranks import HostGroup
 from twinshard.checkpoint.reader import Reader, SavedValue
 from twinshard.checkpoint.stand_in import meeting, with_full_tensors
-from twinshard.checkpoint.state import missing_names, some, tied_names, unwrapped
+from twinshard.checkpoint.state import missing_names, running_state, some, tied_names, unwrapped
 from twinshard.checkpoint.tree import find_model
 from twinshard.checkpoint.writer import refuse_url
 from twinshard.engine.params.precision import kept_by_transformers
-from twinshard.engine.runtime.hooks import ModuleHook, state_of
 from twinshard.errors import TwinshardError
 from twinshard.hf.adapters import runs_the_model_to_save, write_adapters
 from twinshard.hf.companions import write_companions
@@ -158,7 +157,7 @@ class Export:
             self.write(model, description, full.meta, full.fetch, lambda a, b: first.get(a, a) == first.get(b))
             afterwards()
 
-        is_sharded = any(map(ModuleHook.of, model.modules()))
+        is_sharded = running_state(model) is not None
         if not (is_sharded and active_adapters(model) and runs_the_model_to_save(model, self.peft_options)):
             return with_full_tensors(task, model, write)
         with meeting(task) as ranks, gathered(model):
@@ -219,7 +218,7 @@ class Export:
         name = description["config"].get("dtype")
         if self.dtype == "source":
             name = description.get("source_dtype", name)
-        elif (engine := state_of(model).engine) is None or engine.options.param_dtype is None:
+        elif not (state := running_state(model)) or state.configs()[state.root.module].options.param_dtype is None:
             return None  # There are no master weights, so the model is held as it was before sharding.
         return dtype if isinstance(dtype := getattr(torch, str(name), None), torch.dtype) else None
 

@@ -13,16 +13,17 @@ from typing import Any
 import torch
 
 from twinshard._torch import FSDP_MANAGED_FLAGS
+from twinshard.checkpoint.state import running_state
 from twinshard.engine.runtime import forward
-from twinshard.engine.runtime.hooks import ModelState, ModuleHook, state_of
+from twinshard.engine.runtime.hooks import ModelState, ModuleHook
 
 _local = threading.local()  # It has `turns` while this thread is generating.
 
 
 def generate(model: Any, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Run the stock method with no more forward passes than this rank needs. Every rank must call it."""
-    state = state_of(model)
-    if state.full_params is not None or state.guard.is_inside():
+    state = running_state(model)
+    if state is None or state.guard.is_inside():
         return stock(model, *args, **kwargs)
     if "synced_gpus" in kwargs:
         kwargs["synced_gpus"] = False
@@ -33,8 +34,8 @@ def generate(model: Any, stock: Callable[..., Any], *args: Any, **kwargs: Any) -
         if hasattr(_local, "turns"):  # A wrapper's `generate` has called this one, or this model drafts for another.
             return stock(model, *args, **kwargs)
         assistant = kwargs.get("assistant_model")
-        others = [state_of(assistant)] if assistant is not None and any(map(ModuleHook.of, assistant.modules())) else []
-        turns = _Turns(list(dict.fromkeys([state, *others])))
+        other = None if assistant is None else running_state(assistant)
+        turns = _Turns(list(dict.fromkeys([state, other or state])))
         stack.enter_context(replaced(_local, {"turns": turns}))
         for each in turns.states:
             stack.enter_context(replaced(each, {"before_pass": turns.wait_for}))

@@ -18,9 +18,10 @@ from twinshard.checkpoint.collect import FullTensors
 from twinshard.checkpoint.configs import active_adapters
 from twinshard.checkpoint.meta import keeping_unsaved_buffers
 from twinshard.checkpoint.stand_in import allow_lone_export, with_full_tensors
-from twinshard.checkpoint.state import clean_name, tied_names
+from twinshard.checkpoint.state import clean_name, running_state, tied_names
 from twinshard.engine.params import shards
-from twinshard.engine.runtime.hooks import ModuleHook, state_of
+from twinshard.engine.runtime.engine import engines
+from twinshard.engine.runtime.hooks import ModuleHook
 from twinshard.hf.generation import generate
 
 # The arguments of transformers' `save_pretrained` that writing one tensor at a time can honour.
@@ -102,11 +103,10 @@ def _bind(parameter: nn.Parameter, bindings: list[shards.Binding]) -> None:
 
 def resize_token_embeddings(model: Any, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Resize whole copies of the embeddings alone, and shard those. The new rows are the first rank's."""
-    state = state_of(model)
-    state.reshard()
-    root, bindings = state.root.module, shards.bindings_of(state.root.module)
-    params = state.engine.structure.params.values() if state.engine else ()
-    bound_shards = {(id(table), key): param.parameter for param in params for table, key in param.bindings}
+    if state := running_state(model):
+        state.reshard()
+    bindings = shards.bindings_of(root := state.root.module if state else model)
+    params = [param for engine in list(engines) for param in engine.structure.params.values()]
     # An encoder and a decoder may have their own embeddings, and a head may have a bias outside its module.
     size = model.get_input_embeddings().weight.shape[0]
     layers = [layer for layer in (model.get_input_embeddings(), model.get_output_embeddings()) if layer is not None]
@@ -121,22 +121,24 @@ def resize_token_embeddings(model: Any, stock: Callable[..., Any], *args: Any, *
     try:
         return stock(model, *args, **kwargs)
     finally:
-        now, options = shards.bindings_of(root), state.configs()[root].options
+        now = shards.bindings_of(root)
         for old, copy in copies.items():
             table, key = bindings[old][0]
             if copy.shape == old.shape and len(now.get(copy, ())) == len(bindings[old]):
                 _bind(old, bindings[old])
             else:  # An optimizer that still holds the old shard then raises, rather than train nothing.
-                shards.replacements[bound_shards.get((id(table), key), old)] = copy
+                held = [each.parameter for each in params if any(t is table and k == key for t, k in each.bindings)]
+                shards.replacements.update(dict.fromkeys([old, *held], copy))
         for new, places in shards.bindings_of(root).items():
-            if new not in bindings and state.full_params is None:  # `gathered` shards new parameters as it ends.
+            if state and new not in bindings:  # `gathered` shards new parameters as it ends.
+                options = state.configs()[root].options
                 source = shards.from_first_rank(new, options.mesh)
                 shards.replace(new, shards.make_shard(new, options, master=False, source=source), places)
 
 
 def to_empty(model: Any, stock: Callable[..., Any], **kwargs: Any) -> Any:
     """As stock, but the buffers that `load_state_dict` does not fill keep their values."""
-    if not kwargs.get("recurse", True):
+    if not kwargs.get("recurse", True) or running_state(model) is None:
         return stock(model, **kwargs)
     with keeping_unsaved_buffers(model):
         return stock(model, **kwargs)
