@@ -14,6 +14,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
 
 import twinshard
+from tests.hf.test_weights import stored
 from tests.integrations.common import VOCAB, assert_same, llama, run_isolated, tokenizer, weights
 from tests.pool import DEVICE
 from twinshard import TwinshardError
@@ -231,6 +232,23 @@ def _check_saved_model(folder):
 
 def test_saved_model_loads_in_transformers(tmp_path):
     run_isolated(_check_saved_model, tmp_path)
+
+
+def _check_saved_adapters(folder):
+    for stock in (True, False):
+        model = _lora(llama())
+        model.add_adapter("second", peft.LoraConfig(target_modules=["up_proj"]))
+        model.base_model.set_adapter(["default", "second"])
+        trainer = _trainer(folder, model, stock=stock)
+        if dist.get_rank() == 0:
+            trainer.save_model(folder / str(stock))
+        dist.barrier()
+    for name in ("", "second"):
+        assert stored(folder / "False" / name) == stored(folder / "True" / name) != {}
+
+
+def test_the_first_rank_alone_saves_every_adapter(tmp_path):
+    run_isolated(_check_saved_adapters, tmp_path)
 
 
 class Plain(nn.Module):

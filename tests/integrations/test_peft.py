@@ -4,8 +4,10 @@ import torch
 from torch.distributed.tensor import DTensor
 
 import twinshard
-from tests.integrations.common import assert_same, batch, llama, train, weights
+from tests.hf.test_weights import stored
+from tests.integrations.common import VOCAB, assert_same, backward, batch, llama, train, weights
 from tests.pool import run
+from twinshard.hf.export import export
 
 VARIANTS = {
     "lora": {},
@@ -39,15 +41,107 @@ def _check_training(variant, order):
     assert_same(train(model), train(reference), start=start)
 
 
-# PEFT reads whole weights while it adds these three.
-READING = ["dora", "pissa", "new tokens"]
-CASES = [(variant, "adapter first") for variant in VARIANTS]
-CASES += [(variant, "shard again") for variant in VARIANTS] + [(variant, "gathered") for variant in READING]
+CASES = [(variant, order) for variant in VARIANTS for order in ("adapter first", "shard again")]
+CASES += [(variant, "gathered") for variant in ("dora", "pissa", "new tokens")]  # these read whole weights
 
 
 @pytest.mark.parametrize(("variant", "order"), CASES)
 def test_adapters_train_as_unsharded(variant, order):
     run(2, _check_training, variant, order)
+
+
+def _prepared(add_adapters, order, base=None):
+    """The sharded model and its unsharded reference."""
+    make = base or (lambda: llama(tied=False))
+    model = twinshard.shard(add_adapters(make() if order == "adapter first" else twinshard.shard(make())))
+    return model, add_adapters(make())
+
+
+ORDERS = pytest.mark.parametrize("order", ["adapter first", "shard again"])
+
+
+def _check_adalora(order, folder):
+    def add(model):
+        torch.manual_seed(1)
+        schedule = {"init_r": 3, "target_r": 1, "tinit": 1, "tfinal": 2, "total_step": 5}
+        config = peft.AdaLoraConfig(target_modules=["q_proj", "up_proj"], task_type="CAUSAL_LM", **schedule)
+        return peft.get_peft_model(model, config)
+
+    model, reference = _prepared(add, order)
+    start = weights(reference)
+    for each in (model, reference):
+        optimizer = torch.optim.SGD(each.parameters(), lr=0.1)
+        for step in range(5):
+            backward(each, step)
+            optimizer.step()
+            each.base_model.update_and_allocate(step)
+            optimizer.zero_grad()
+    assert model.peft_config["default"].rank_pattern == reference.peft_config["default"].rank_pattern
+    assert_same(model, reference, start=start)
+    model.save_pretrained(folder)
+    torch.testing.assert_close(_logits(peft.PeftModel.from_pretrained(llama(tied=False), folder)), _logits(reference))
+
+
+@ORDERS
+def test_adalora_prunes_the_same_ranks(order, tmp_path):
+    run(2, _check_adalora, order, tmp_path)
+
+
+def _check_added_tokens(order, settings, folder):
+    def resized(model):
+        torch.manual_seed(2)
+        model.resize_token_embeddings(VOCAB + 3)
+        return model
+
+    def add(model):
+        config = peft.LoraConfig(r=2, target_modules=["q_proj"], task_type="CAUSAL_LM", **settings)
+        return peft.get_peft_model(resized(model), config)
+
+    model, reference = _prepared(add, order, llama)
+    start = weights(reference)
+    assert_same(train(model), train(reference), start=start)
+    model.save_pretrained(folder)
+    torch.testing.assert_close(_logits(peft.PeftModel.from_pretrained(resized(llama()), folder)), _logits(reference))
+    torch.testing.assert_close(_logits(model.merge_and_unload()), _logits(reference.merge_and_unload()))
+
+
+@ORDERS
+@pytest.mark.parametrize(
+    "settings",
+    [{"trainable_token_indices": [5, VOCAB + 1]}, {"modules_to_save": ["embed_tokens", "lm_head"]}],
+    ids=["indices", "modules"],
+)
+def test_tokens_added_to_tied_embeddings_are_trained_saved_and_merged(order, settings, tmp_path):
+    run(2, _check_added_tokens, order, settings, tmp_path)
+
+
+def _check_several_adapters(folder):
+    model, reference = _prepared(_with_lora, "adapter first")
+    for each in (model, reference):
+        train(each, steps=[0]).add_adapter("second", peft.LoraConfig(r=3, target_modules=["v_proj"]))
+        each.set_adapter("second")
+        torch.manual_seed(2)
+        for name, parameter in each.named_parameters():
+            if "lora_A.second" in name:
+                torch.nn.init.normal_(parameter, std=0.1)
+        train(twinshard.shard(each) if each is model else each, steps=[1])
+        each.add_weighted_adapter(["default", "second"], [0.5, 2.0], "mixed", combination_type="cat")
+        each.set_adapter("mixed", inference_mode=True)
+    torch.testing.assert_close(_logits(model), _logits(reference))
+    twinshard.save(folder / "checkpoint", model)
+    twinshard.save_pretrained(model, folder / "live")
+    if torch.distributed.get_rank() == 0:
+        export(folder / "checkpoint", folder / "exported")
+        for name in ("", "second", "mixed"):
+            assert stored(folder / "live" / name) == stored(folder / "exported" / name) != {}
+    model.delete_adapter("mixed")
+    model.load_adapter(folder / "live/mixed", "loaded")
+    model.set_adapter("loaded", inference_mode=True)
+    torch.testing.assert_close(_logits(model), _logits(reference))
+
+
+def test_adapters_are_added_combined_saved_and_loaded(tmp_path):
+    run(2, _check_several_adapters, tmp_path)
 
 
 def _logits(model):
