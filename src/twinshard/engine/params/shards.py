@@ -73,7 +73,7 @@ def placements_along(dim: int, tensor: torch.Tensor, mesh: DeviceMesh) -> list[P
     return [*[Replicate()] * (mesh.ndim - 1), Shard(dim) if tensor.ndim else Replicate()]
 
 
-def shard_like(value: torch.Tensor, parameter: DTensor, mesh: object = None) -> DTensor:
+def shard_like(value: torch.Tensor, parameter: DTensor) -> DTensor:
     """Shard a tensor as `parameter` is sharded. For a full tensor, which every rank must have, nothing is sent."""
     if isinstance(value, DTensor):
         value = cast(DTensor, value.to(groups.device_of(value.device_mesh))).full_tensor()
