@@ -72,13 +72,17 @@ def launch(function: Callable[..., Result], *args: Any, num_ranks: int | None = 
     handlers = {number: signal.getsignal(number) for number in (*STOP_SIGNALS, signal.SIGQUIT)}
     ignored = [number for number, handler in handlers.items() if handler == signal.SIG_IGN]  # As under nohup.
     with tempfile.TemporaryDirectory(prefix="twinshard-") as logs:
-        ranks = start_processes(
-            name="twinshard",
-            entrypoint=_run_rank,
-            args=dict.fromkeys(range(num_ranks), (function, args, os.getpid(), ignored)),
-            envs={rank: _environment(rank, num_ranks, port) for rank in range(num_ranks)},
-            logs_specs=DefaultLogsSpecs(logs),
-        )
+        try:
+            ranks = start_processes(
+                name="twinshard",
+                entrypoint=_run_rank,
+                args=dict.fromkeys(range(num_ranks), (function, args, os.getpid(), ignored)),
+                envs={rank: _environment(rank, num_ranks, port) for rank in range(num_ranks)},
+                logs_specs=DefaultLogsSpecs(logs),
+            )
+        except OSError as error:
+            advice = "They need free space in /dev/shm and in the temporary directory, and free process slots."
+            raise TwinshardError(f"The ranks could not be started: {error.strerror}. {advice}") from error
         try:
             return _supervise(ranks, store, ignored)
         finally:

@@ -315,11 +315,6 @@ class ranks_skip_different_checkpointed_blocks(ranks_skip_different_blocks):
 
 
 class ranks_run_blocks_in_different_orders(Case):
-    def build(self):
-        net = super().build()
-        net.blocks[1].up.weight.register_hook(lambda grad: 3 * grad)
-        return net
-
     def body(self, net, x, step):
         for index in random.Random(10 * step + dist.get_rank()).choices(range(5), k=3):
             x = net.blocks[index](x)

@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import init_device_mesh
 import twinshard
 from tests.adversary import recorded_operations
 from tests.engine import structures
-from tests.parity import Case, assert_parity, average_gradients, engine_of, over, sharded, tokens, whole
+from tests.parity import Case, assert_parity, average_gradients, engine_of, no_sync, over, sharded, tokens, whole
 from tests.pool import DEVICE, run
 from twinshard.comm.transport import Transport
 from twinshard.plan.script import Script, Step
@@ -84,6 +84,26 @@ def test_replicas_may_skip_different_blocks_too(name):
     run(4, _check_replicas, name, seconds=40)
 
 
+def _check_accumulating_replicas(options):
+    with over("collectives"):
+        torch.manual_seed(0)
+        plain = Towers().build().to(DEVICE)
+        model = sharded(Towers(), mesh=init_device_mesh(DEVICE, (2, 2)), **options)
+        for ranks in ({2, 3}, {0, 1, 2, 3}):
+            batch = tokens()
+            plain(batch, ranks).backward()
+            with no_sync(model, 0 not in ranks):
+                model(batch, ranks).backward()
+    average_gradients(plain)
+    for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
+        torch.testing.assert_close(whole(ours.grad).to(DEVICE), theirs.grad)
+
+
+@pytest.mark.parametrize("options", [{}, {"offload": True}], ids=["plain", "offload"])
+def test_one_replica_may_skip_a_block_under_no_sync(options):
+    run(4, _check_accumulating_replicas, options, seconds=40)
+
+
 def _check_vision_language_model(how):
     torch.manual_seed(0)
     sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 3, "num_attention_heads": 2}
@@ -123,7 +143,10 @@ def _check_returned_gradients():
     loss = model(tokens(), {0})
     with pytest.raises(twinshard.TwinshardError, match=r"cannot return the gradient of blocks\.4"):
         torch.autograd.grad(loss, list(model.parameters()), allow_unused=True)
+    model.blocks[4].up.weight.register_post_accumulate_grad_hook(lambda parameter: None)
+    with pytest.raises(twinshard.TwinshardError, match=r"hook cannot be given the gradient of blocks\.4"):
+        model(tokens(), {0}).backward()
 
 
-def test_autograd_grad_is_refused_on_all_ranks_for_a_block_that_some_skipped():
+def test_autograd_grad_and_hooks_are_refused_on_all_ranks_for_a_block_that_some_skipped():
     run(2, _check_returned_gradients)

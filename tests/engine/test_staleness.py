@@ -17,7 +17,7 @@ from torch.distributed.fsdp import register_fsdp_forward_method
 import twinshard
 from tests.adversary import late_comparisons, recorded_operations
 from tests.engine import structures
-from tests.parity import DEPTH, Block, Case, Net, assert_parity, sharded, tokens, whole
+from tests.parity import DEPTH, WIDTH, Block, Case, Net, assert_parity, engine_of, over, sharded, tokens, whole
 from tests.pool import DEVICE, run
 from twinshard import TwinshardError, _torch
 from twinshard.engine.runtime import backward, buffers
@@ -272,6 +272,43 @@ class Encoder(Net):
         if fail:
             raise KeyError
         return self.head(x).sum()
+
+
+def _check_late_failure():
+    """On a GPU, autograd's thread can hold a failed pass while the caller already clears the gradients."""
+    model, held, stock = sharded(), [], backward.call_after_backward
+    model(tokens()).backward()
+    expected = [whole(parameter.grad).clone() for parameter in model.parameters()]
+    with (
+        mock.patch.object(backward, "call_after_backward", lambda end: (held.append(end), stock(end))),
+        model.blocks[1].register_full_backward_hook(lambda *_: 1 / 0),
+        pytest.raises(ZeroDivisionError),
+    ):
+        model(tokens()).backward()
+    model.zero_grad()
+    (thread := threading.Thread(target=held.clear)).start()
+    thread.join()
+    model(tokens()).backward()
+    torch.testing.assert_close([whole(parameter.grad) for parameter in model.parameters()], expected)
+
+
+def test_a_failed_backward_that_ends_after_zero_grad_leaves_no_gradient():
+    run(2, _check_late_failure)
+
+
+def _check_unused_prefetch():
+    with over("collectives"), torch.no_grad():
+        model = sharded(route="two-level", **HOST_LOCAL)
+        expected = model(tokens())
+        model.blocks[0](torch.ones(1, WIDTH, device=DEVICE))  # Nothing waits for its prefetch of the next block.
+        engine_of(model).next_plan = Plan((BlockPlan(),) * DEPTH)
+        assert all(torch.equal(model(tokens()), expected) for _ in range(3))
+    executor = engine_of(model).executor
+    assert len(executor._in_flight) == len(executor.state.hazards.transfers)
+
+
+def test_a_new_plan_waits_for_a_prefetch_that_nothing_used():
+    run(4, _check_unused_prefetch, seconds=40)
 
 
 def _check_failed_method():

@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from functools import partial
+from threading import get_ident
 from typing import Any, Self, cast
 
 import torch
@@ -128,8 +129,12 @@ class BackwardPass:
         return [None] * len(grads)
 
     @uncompiled(callees=True)
-    def end(self, *, failed: bool) -> None:
-        """Reshard, set `.grad`, and leave the engine idle. Only the first call does anything."""
+    def end(self, *, failed: bool, late: bool = False) -> None:
+        """Reshard, set `.grad`, and leave the engine idle. Only the first call does anything.
+
+        A pass ends `late` if its caller may have seen the error already. A `zero_grad()` since then has missed the
+        gradients that the pass holds, so all of them are discarded.
+        """
         engine = self._engine
         if engine.backward is not self:
             return
@@ -147,6 +152,8 @@ class BackwardPass:
         finally:
             engine.backward = None
             try:
+                if late:
+                    self._discard_gradients()
                 if failed and engine.guard.forward_thread is None:
                     engine.reset()
             finally:
@@ -161,10 +168,7 @@ class BackwardPass:
     def begin(self, thread: int) -> None:
         engine = self._engine
         engine.guard.begin_backward()
-        # Autograd calls this back after a backward that succeeds, and drops it after one that fails.
-        succeed = partial(self.end, failed=False)
-        weakref.finalize(succeed, self.end, failed=True).atexit = False
-        call_after_backward(succeed)
+        self._end_with_autograd(thread)
         engine.backward, engine.thread, engine.forward_checksum = self, thread, 0
         engine.weights.reshard_user_groups()
         engine.accumulation.discard_cleared_sums(engine.checker)
@@ -175,6 +179,21 @@ class BackwardPass:
             except TwinshardError:
                 engine.accumulation.local_sums.clear()  # They may belong to gradients that the user has edited.
                 raise
+
+    def _end_with_autograd(self, caller: int) -> None:
+        """Autograd calls us back after a backward that succeeds, and drops the callback after one that fails.
+
+        The caller's thread drops it before it raises. A device's thread may outlast that, if only rarely.
+        """
+        succeed = partial(self.end, failed=False)
+        weakref.finalize(succeed, lambda: self.end(failed=True, late=get_ident() != caller)).atexit = False
+        call_after_backward(succeed)
+
+    def _discard_gradients(self) -> None:
+        self._engine.accumulation.local_sums.clear()
+        self._engine.accumulation.not_all_reduced.clear()
+        for param in self._engine.structure.params.values():
+            param.parameter.grad = None
 
     def _reshard(self, groups: GroupSet) -> None:
         self._unsharded -= groups
@@ -202,7 +221,4 @@ def _stand_in(engine: Engine, reduction: Reduction, step: Step) -> None:
     if step.kind == "reduce-scatter":
         return reduction.add(None, bucket, [None] * len(bucket.params))
     is_returned = step.kind == "reduce-scatter for the caller"
-    shards = reduction.reduce_now(None, bucket, [None] * len(bucket.params), is_returned=is_returned)
-    for param, grad in zip(bucket.params, shards, strict=True):
-        if grad is not None:
-            torch.autograd.backward(param.parameter, grad)  # This runs the parameter's hooks, as on the other ranks.
+    reduction.reduce_now(None, bucket, [None] * len(bucket.params), is_returned=is_returned)

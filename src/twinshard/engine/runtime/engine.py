@@ -29,7 +29,7 @@ engines: "weakref.WeakSet[Engine]" = weakref.WeakSet()
 class RunningPass(Protocol):
     lockstep: Lockstep
 
-    def end(self, *, failed: bool) -> None: ...
+    def end(self, *, failed: bool, late: bool = False) -> None: ...
 
 
 class Engine:

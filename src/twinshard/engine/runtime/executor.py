@@ -13,7 +13,7 @@ from twinshard.engine.runtime.buffers import BufferPool, BufferView
 from twinshard.plan.buffers import NUM_BUFFERS
 from twinshard.plan.operations import Operation, Resource
 from twinshard.plan.routes import HostCopy
-from twinshard.plan.schedule import Finish, GroupSet, State, Trigger, advance
+from twinshard.plan.schedule import GroupSet, State, Trigger, advance
 
 
 class Executor:
@@ -85,8 +85,7 @@ class Executor:
 
     def discard(self, chosen: Callable[[Resource], bool]) -> None:
         """Forget every gathered copy, and free the chosen buffers. No group may be unsharded."""
-        self.run(Finish())
-        self.state = State(self.state.resident, self.state.host_local)
+        self._drain()  # `Finish` would leave an unused prefetch from a host-local copy in flight.
         self._pool.free(chosen, host_copies=True)
 
     def shrink_to_two_buffers(self) -> None:
@@ -116,9 +115,13 @@ class Executor:
         return max(each.weights.layout.size_bytes for each in self._groups if each.number not in self.state.resident)
 
     def _recover(self) -> None:
-        """After an interrupted `run`, wait for what was issued, and trust no gathered copy."""
         if self._interrupted:
-            if self._in_flight:
-                self._transport.wait(self._in_flight[-1][0])
-                self._in_flight.clear()
-            self.state, self._interrupted = State(self.state.resident, self.state.host_local), False
+            self._drain()
+
+    def _drain(self) -> None:
+        """Wait for all that was issued, and trust no gathered copy."""
+        self._interrupted = True
+        if self._in_flight:
+            self._transport.wait(self._in_flight[-1][0])
+            self._in_flight.clear()
+        self.state, self._interrupted = State(self.state.resident, self.state.host_local), False

@@ -67,7 +67,7 @@ class ModelState:
             while SavedTensorHooks.in_force(engine.weights.unsharded):
                 pop_saved_tensor_hooks()
             if engine.backward is not None:  # It has failed, and autograd has not let go of it yet.
-                engine.backward.end(failed=True)
+                engine.backward.end(failed=True, late=True)
             if engine.call_depth or engine.weights.unsharded.keys() != engine.weights.by_user:
                 engine.reset()
 

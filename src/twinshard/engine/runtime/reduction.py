@@ -81,13 +81,16 @@ class Reduction:
         buffer = self._fill(unsharded, bucket, grads)
         shards = GradShards(bucket, self._transport.device, adopt=False, offload=self._offload)
         self._reduce_scatter(buffer.resource, buffer.view, shards, _present(grads), all_reduce=True)
-        self._finish([shards], agree=True, replicas=True)
-        if is_returned and any(shards.used):  # A rank that only stands in has no way to hand its shards to the caller.
+        self._finish([shards], agree=True)
+        # A rank that only stands in has no caller to hand its shards to, and no graph to order its hooks by.
+        if any(shards.used):
             label, transport = "return gradients", self._transport
-            if transport.agree_among_replicas(label, transport.agree(label, [unsharded is None])())[0]:
+            roles = [unsharded is None, unsharded is not None]
+            if all(transport.agree_among_replicas(label, transport.agree(label, roles)())):
+                action = "torch.autograd.grad cannot return" if is_returned else "A gradient hook cannot be given"
                 raise TwinshardError(
-                    f"torch.autograd.grad cannot return the gradient of {bucket.group.name}, which some ranks ran and "
-                    "others skipped. Call backward() and read `.grad` instead."
+                    f"{action} the gradient of {bucket.group.name}, which some ranks ran and others skipped or "
+                    "ran in another order. Read or change `.grad` after backward() instead."
                 )
         return shards.results()
 
@@ -107,7 +110,7 @@ class Reduction:
         if self._all_reduces and not failed:
             for bucket in list(self._not_all_reduced.values()):
                 self._all_reduce(self._shards_for(bucket, zeroed=True))
-        self._finish(self._shards, agree=not failed, replicas=self._all_reduces)
+        self._finish(self._shards, agree=not failed)
         for shards in self._shards:
             shards.publish()
         self._engine.accumulation.remember_grads(placeholders)
@@ -198,8 +201,12 @@ class Reduction:
         start = partial(self._transport.all_reduce, bucket.name, shards.shards, sum_dtype(bucket.dtypes[0]))
         self._executor.run(AllReduce(bucket.group.number), start)
 
-    def _finish(self, all_shards: list[GradShards], *, agree: bool, replicas: bool) -> None:
-        """Wait for the collectives, learn which gradients any rank has, and divide."""
+    def _finish(self, all_shards: list[GradShards], *, agree: bool) -> None:
+        """Wait for the collectives, learn which gradients any rank has, and divide.
+
+        Replicas agree under `no_sync()` too. One without a `.grad` would later all-reduce a sum that is not divided
+        yet with the others' divided ones.
+        """
         flags = [used for shards in all_shards for used in shards.used]
         result = self._transport.agree("end backward", flags) if agree else None
         self._executor.run(Finish())
@@ -208,7 +215,7 @@ class Reduction:
         if undivided := [shards.undivided for shards in all_shards if shards.undivided is not None]:
             foreach_div_(undivided, self.divisor)
         if result is not None:
-            anywhere = iter(self._transport.agree_among_replicas("end backward", result()) if replicas else result())
+            anywhere = iter(self._transport.agree_among_replicas("end backward", result()))
             for shards in all_shards:
                 shards.used = [next(anywhere) or self._sync.zero_unused for _ in shards.used]
 
