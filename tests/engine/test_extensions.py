@@ -11,8 +11,6 @@ from torch import nn
 from torch.distributed import fsdp
 from torch.distributed.tensor import Shard
 from torch.testing._internal.two_tensor import TwoTensor
-from torchao.float8 import Float8LinearConfig, convert_to_float8_training, precompute_float8_dynamic_scale_for_fsdp
-from torchao.quantization.quantize_.workflows.nf4.nf4_tensor import linear_nf4, to_nf4
 
 import twinshard
 from tests.adversary import adversarial_streams
@@ -21,12 +19,15 @@ from tests.engine import loops, structures
 from tests.parity import Case, assert_parity, drop_in, over, tokens, whole
 from tests.pool import DEVICE, run
 
+float8 = pytest.importorskip("torchao.float8")
+nf4 = pytest.importorskip("torchao.quantization.quantize_.workflows.nf4.nf4_tensor")
+
 
 def _float8_model(seed=0):
     torch.manual_seed(seed)
     model = nn.Sequential(*(nn.Sequential(nn.Linear(16, 32), nn.Tanh(), nn.Linear(32, 16)) for _ in range(4)))
-    config = Float8LinearConfig(enable_fsdp_float8_all_gather=True, emulate=True)
-    return convert_to_float8_training(model.to(DEVICE), config=config)
+    config = float8.Float8LinearConfig(enable_fsdp_float8_all_gather=True, emulate=True)
+    return float8.convert_to_float8_training(model.to(DEVICE), config=config)
 
 
 def _by_layer(fully_shard, model, **options):
@@ -45,7 +46,7 @@ def _train_float8(model, *, precompute=False):
         optimizer.step()
         optimizer.zero_grad()
         if precompute:
-            precompute_float8_dynamic_scale_for_fsdp(model)
+            float8.precompute_float8_dynamic_scale_for_fsdp(model)
     return seen
 
 
@@ -91,7 +92,7 @@ def test_float8_weights_under_shard_and_through_checkpoints(tmp_path):
 
 class Nf4Linear(nn.Linear):
     def forward(self, x):
-        return linear_nf4(x, self.weight) + self.bias
+        return nf4.linear_nf4(x, self.weight) + self.bias
 
 
 def _check_nf4():
@@ -100,7 +101,7 @@ def _check_nf4():
         torch.manual_seed(0)
         model = nn.Sequential(Nf4Linear(256, 256), Nf4Linear(256, 256)).to(DEVICE)
         for layer in model:
-            layer.weight = nn.Parameter(to_nf4(layer.weight.detach()), requires_grad=False)
+            layer.weight = nn.Parameter(nf4.to_nf4(layer.weight.detach()), requires_grad=False)
         _by_layer(fully_shard, model)(torch.randn(4, 256).to(DEVICE) + dist.get_rank()).square().mean().backward()
         results.append([whole(layer.bias.grad) for layer in model])
     torch.testing.assert_close(*results)
