@@ -102,7 +102,7 @@ class _StandIn:
     def add(self, model: nn.Module) -> None:
         if model not in self._models.values():
             self._models[next(self._numbers)] = model
-        _clock().mark()
+        _clock().restart()
 
     def meet(self, task: str, model: nn.Module | None) -> HostGroup | None:
         with self._lock:
@@ -177,13 +177,18 @@ class _Clock:
     """Counts this process's writes to shards. On CUDA, `event` follows all the writes up to the moment `marked`."""
 
     def __init__(self) -> None:
-        self._num_steps = 0
+        self._num_steps = self._first_write = 0
         self.marked: _Moment | None = None
         self.event: Any = None
         register_optimizer_step_post_hook(torch.compiler.disable(self._after_step))
 
     def now(self) -> _Moment:
-        return _Moment(Source.num_writes, self._num_steps)
+        return _Moment(Source.num_writes - self._first_write, self._num_steps)
+
+    def restart(self) -> None:
+        """Forget what the ranks have done on their own before they all got here."""
+        self._num_steps, self._first_write = 0, Source.num_writes
+        self.mark()
 
     def mark(self) -> None:
         if torch.cuda.is_initialized() and not torch.cuda.is_current_stream_capturing():

@@ -105,10 +105,11 @@ def subgroup(group: dist.ProcessGroup, members: Sequence[int]) -> dist.ProcessGr
 
     Torch does not list it, so use it for collectives alone: `dist.get_backend` and the like do not know it.
     """
-    if len(members) == group.size():
-        return group
     ranks = dist.get_process_group_ranks(group)
     backend = next((each for each in _backends(group).values() if each != "gloo"), "gloo")
+    # On Gloo a thread issues our collectives, so those of the main thread would come in another order on each rank.
+    if len(members) == group.size() and (backend != "gloo" or group.size() == 1):
+        return group
     return _subgroup(dist.group.WORLD, tuple(ranks[member] for member in members), backend, timeout_of(group))
 
 

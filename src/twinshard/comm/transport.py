@@ -65,7 +65,7 @@ class Transport:
         self._replica_group = mesh.get_group(0)
         if self.num_replicas > 1:
             self._replica_agreements = Agreements(self._replica_group)
-            self._links["replicas"] = link(self._replica_group, range(self.num_replicas))
+            self._links["replicas"] = Link(self._replica_group, range(self.num_replicas))
         self._all_reduce_of = cache(self.route.all_reduce)
 
     @property

@@ -20,6 +20,7 @@ from twinshard._torch import (
     gradient_hook_tables,
     is_tracing,
     local_tensor,
+    make_dtensor,
     replace_data,
     spec_of,
     uncompiled,
@@ -30,7 +31,6 @@ from twinshard.engine.params.op_kinds import Kind, Op
 from twinshard.errors import TwinshardError
 
 _GRAD: Any = torch.Tensor.grad
-_DATA: Any = torch.Tensor.data
 
 
 @uncompiled(callees=True)
@@ -104,8 +104,9 @@ class ShardedTensor(DTensor):
     @property
     @uncompiled(callees=True)
     def data(self) -> Any:
+        """Writes to it must not bump the shard's version, which on a lone rank autograd checks."""
         with without_torch_function():
-            return adopt(_DATA.__get__(self))
+            return adopt(make_dtensor(local_tensor(self).data, spec_of(self)))
 
     @data.setter
     @uncompiled(callees=True)
