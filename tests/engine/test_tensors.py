@@ -311,4 +311,5 @@ def _compiled_steps():
 
 
 def test_optimizers_can_be_compiled():
+    pytest.importorskip("torchao")
     run(2, _compiled_steps)

@@ -4,7 +4,7 @@ import copy
 from collections import deque
 from collections.abc import Callable
 from functools import partial
-from types import FunctionType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
@@ -68,6 +68,8 @@ def _snapshot(value: Any, seen: dict[int, Any]) -> Any:
         return seen.setdefault(id(value), value)
     if id(value) in seen:
         return seen[id(value)]
+    if isinstance(value, MethodType):  # One that is bound to a copied object must read the copy.
+        return MethodType(value.__func__, seen.get(id(value.__self__), value.__self__))
     if type(value) is tuple:
         return tuple([_snapshot(item, seen) for item in value])
     if not isinstance(value, list | dict) and not hasattr(value, "__dict__"):
