@@ -49,7 +49,7 @@ def cases():
     yield "What if: bf16 and fp8, with hops of 10 us", *planned(workload_of(quick, **FP8))
     yield "... and transfers that never slow compute", *planned(workload_of(replace(quick, interference=0), **FP8))
     alone = workload_of()
-    times = dict.fromkeys(("gather_seconds", "keep_copy_seconds", "regather_seconds", "reduce_seconds"), 0.0)
+    times = dict.fromkeys(("gather_seconds", "local_reduce_seconds", "regather_seconds", "reduce_seconds"), 0.0)
     yield (
         "... and no transfers at all",
         *planned(replace(alone, groups=tuple(replace(u, **times) for u in alone.groups))),

@@ -17,6 +17,7 @@ import torch
 
 from twinshard.plan.choices import BlockPlan, Plan
 from twinshard.plan.hardware import GPUS, KernelCost
+from twinshard.plan.operations import Topology
 from twinshard.plan.simulator import simulate
 from twinshard.tuning.configs import find_shape
 from twinshard.tuning.dry_run import Batch, profile
@@ -61,7 +62,7 @@ def as_published(row, hardware, reduce_dtype=torch.float32):
     )
     recomputed = int(row["recomputed_layers"])
     choices = [BlockPlan("all" if number < recomputed else "nothing") for number in range(len(workload.blocks))]
-    return replace(workload, groups=groups), Plan(tuple(choices))
+    return replace(workload, groups=groups, topology=Topology()), Plan(tuple(choices))
 
 
 def errors(rows, constants, reduce_dtype=torch.float32):

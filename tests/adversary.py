@@ -6,6 +6,7 @@ before each job. On both, memory that a transfer is free to overwrite is filled 
 
 import random
 import threading
+import weakref
 from collections import deque
 from contextlib import contextmanager
 from functools import partial
@@ -26,43 +27,60 @@ def as_job(function, *args):
 
 
 class LateEvent:
-    def __init__(self, job):
-        self.job, self.started = job, None
+    def __init__(self, stream, job, after):
+        self.stream, self.job, self.after, self.started = stream, job, after, None
 
     def query(self):
         return True  # a job that is held back on purpose is no stall
+
+    def start(self):
+        while self.started is None:
+            self.stream.start_next()
+        return self.started
 
 
 class AdversarialThread(streams.ThreadStream):
     """All ranks draw the same lots, since a job that runs at once blocks until its peers run theirs."""
 
-    def __init__(self, check, seed):
+    def __init__(self, check, seed, others):
         super().__init__(check)
-        self.lots, self.held_back = random.Random(seed), deque()
+        self.lots, self.held_back, self.after, self.others = random.Random(seed), deque(), [], others
+        others.add(self)
+
+    def follow(self, event):
+        self.after.append(event)
 
     def submit(self, job, memory=None):
-        self.held_back.append(event := LateEvent(job))
+        self.held_back.append(event := LateEvent(self, job, self.after))
+        self.after = []
         if self.lots.random() < 0.2:
             self.wait(event)
         return event
 
     def wait(self, event):
-        while event.started is None:
-            self.start_next()
+        if not event.start().ended:
+            with yielding_to_peers(self.others):
+                super().wait(event.started)
         super().wait(event.started)
 
     def start_next(self):
         event = self.held_back.popleft()
-        event.started, event.job = super().submit(event.job), None
+        for earlier in event.after:
+            super().submit(streams._awaiting(earlier.start()))
+        event.started, event.job, event.after = super().submit(event.job), None, None
 
-    @contextmanager
-    def yielding_to_peers(self):
-        """A rank that runs other blocks may wait for a held-back job, while this one waits for that rank to agree."""
-        timer = threading.Timer(0.1, lambda: [self.start_next() for _ in range(len(self.held_back))])
+
+@contextmanager
+def yielding_to_peers(all_streams):
+    """A rank that runs other blocks may need a held-back job before it can do what this one waits for."""
+    held_back = [stream.held_back[-1] for stream in all_streams if stream.held_back]
+    timer = threading.Timer(0.1, lambda: [event.start() for event in held_back])
+    if held_back:
         timer.start()
-        try:
-            yield
-        finally:
+    try:
+        yield
+    finally:
+        if held_back:
             timer.cancel()
             timer.join()
 
@@ -110,17 +128,15 @@ def late_comparisons():
 def adversarial_streams(seed=0):
     take, agree, among_replicas = buffers.BufferPool.take, Transport.agree, Transport.agree_among_replicas
 
-    def new_stream(device, check):
-        return AdversarialCuda(device, seed) if device.type == "cuda" else AdversarialThread(check, seed)
+    made = weakref.WeakSet()
 
-    def yielding(transport, wait):
-        is_held_back = isinstance(transport.stream, AdversarialThread) and transport.stream.held_back
-        return transport.stream.yielding_to_peers()(wait) if is_held_back else wait
+    def new_stream(device, check):
+        return AdversarialCuda(device, seed) if device.type == "cuda" else AdversarialThread(check, seed, made)
 
     def poisoned_take(self, resource, bucket, *args):
         view = take(self, resource, bucket, *args)
         if not bucket.is_gradient and view.memory.is_cuda:
-            self._transport.stream.submit(as_job(view.memory.fill_, NAN_BYTE))
+            list(self._transport.streams.values())[-1].submit(as_job(view.memory.fill_, NAN_BYTE))
         else:
             view.memory.data.fill_(NAN_BYTE)
         return view
@@ -128,8 +144,8 @@ def adversarial_streams(seed=0):
     with (
         mock.patch.object(streams, "new_stream", new_stream),
         mock.patch.object(buffers.BufferPool, "take", poisoned_take),
-        mock.patch.object(Transport, "agree", lambda self, *args: yielding(self, agree(self, *args))),
-        mock.patch.object(Transport, "agree_among_replicas", lambda *args: yielding(args[0], among_replicas)(*args)),
+        mock.patch.object(Transport, "agree", lambda self, *args: yielding_to_peers(made)(agree(self, *args))),
+        mock.patch.object(Transport, "agree_among_replicas", yielding_to_peers(made)(among_replicas)),
         late_comparisons(),
     ):
         yield

@@ -55,7 +55,7 @@ def report(model: nn.Module) -> Report:
         memory_bytes=memory_by_kind(engine),
         wire_bytes=transport.wire_bytes,
         inter_host_bytes=transport.inter_host_bytes,
-        wait_seconds=transport.stream.wait_seconds,
+        wait_seconds=transport.wait_seconds,
         num_escapes=engine.pool.num_escapes,
         budget_bytes=tuner.budget_bytes if tuner else None,
         predicted_peak_bytes=prediction.peak_bytes if prediction else None,

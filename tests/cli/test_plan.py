@@ -148,9 +148,9 @@ def test_the_chunked_loss_never_holds_the_logits():
 @pytest.mark.parametrize(
     ("options", "gathered", "reduced"),
     [
-        ({}, 2, 4 * 31 / 32),
-        ({"reduce_dtype": torch.bfloat16}, 2, 2 * 31 / 32),
-        ({"gather_dtype": torch.float8_e4m3fn}, 1 + 4 / 128, 4 * 31 / 32),
+        ({}, 2 * 31 / 32, 4 * 31 / 32),
+        ({"reduce_dtype": torch.bfloat16}, 2 * 31 / 32, 2 * 31 / 32),
+        ({"gather_dtype": torch.float8_e4m3fn}, (1 + 4 / 128) * 31 / 32, 4 * 31 / 32),
         ({"route": "flat"}, 2, 2 * 8 * 31 / 32),  # an all-to-all across hosts
     ],
 )
@@ -175,7 +175,7 @@ def test_the_report_shows_the_engines_plan(capsys, tmp_path):
     plan = choose_plan(workload, int(0.9 * A100.memory_bytes))
     seconds = simulate(workload, plan).seconds
     assert status == 0 and Plan.load(tmp_path / "plan.json") == plan
-    assert re.search(r"fits +yes", out) and re.search(r"bottleneck +the network", out) and "host-local" in out
+    assert re.search(r"fits +yes", out) and re.search(r"bottleneck +compute", out) and "host-local" in out
     mfu = (6 * 69_501_714_432 + 12 * 80 * 8192 * 2048) * 2048 / 312e12 / seconds
     assert f"{seconds:.3f} s, {256 * 2048 / seconds:,.0f} tokens/s, MFU {mfu:.1%}" in out
 

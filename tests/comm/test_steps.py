@@ -51,7 +51,8 @@ def _price(engine, options, cluster, **changes):
     )
     traffic = Traffic(hardware, sharding, options.get("param_dtype", torch.float32), accumulates=False)
     groups = [GroupShapes(each.name, each.kind, tuple(param.shape for param in each.params)) for each in engine.groups]
-    return traffic, Workload(groups=tuple(replace(traffic.cost(group), backward_seconds=1) for group in groups))
+    costs = tuple(replace(traffic.cost(group), backward_seconds=1) for group in groups)
+    return traffic, Workload(groups=costs, topology=traffic.route.topology)
 
 
 def _simulated(engine, options, cluster):
@@ -61,8 +62,10 @@ def _simulated(engine, options, cluster):
         for counts_bytes in (False, True):
             _, workload = _price(engine, options, replace(cluster, chosen=sort, counts_bytes=counts_bytes))
             for span in simulate(workload, engine.plan).spans:
-                if span.stream == "communication":
-                    totals[span.kind.replace("regather", "gather"), *sort][counts_bytes] += span[4] - span[3]
+                if span.stream != "compute":
+                    totals[span.kind.replace("regather", "gather").removeprefix("local_"), *sort][counts_bytes] += (
+                        span[4] - span[3]
+                    )
     return {key: [round(each) for each in total] for key, total in totals.items() if round(total[0])}
 
 
@@ -98,6 +101,7 @@ CASES = {
     "flat": {"ranks_per_host": 4, "route": "flat"},
     "grouped": {"ranks_per_host": 4, "route": "grouped", **BF16},
     "two-level": {"ranks_per_host": 2, "route": "two-level", **BF16},
+    "two-level in fp32": {"ranks_per_host": 2, "route": "two-level", "reduce_dtype": torch.bfloat16},
     "host-local": {"ranks_per_host": 2, "plan": HOST_LOCAL},
     "bf16 partial sums": {"ranks_per_host": 2, "reduce_dtype": torch.bfloat16},
     "fp8": {"ranks_per_host": 2, "gather_dtype": torch.float8_e4m3fn, "plan": HOST_LOCAL, **BF16},

@@ -16,6 +16,7 @@ from twinshard import _torch
 from twinshard.comm import links, transport
 from twinshard.comm.streams import finish
 from twinshard.plan.choices import BlockPlan, Plan
+from twinshard.plan.schedule import AllReduce, advance
 
 BF16 = {"param_dtype": torch.bfloat16}
 HOST_LOCAL = Plan((BlockPlan(weights="host-local"),) * 5)
@@ -136,11 +137,11 @@ def test_a_group_of_empty_parameters_trains(options):
 
 def _check_average_follows_compute():
     engine = engine_of(sharded(mesh=init_device_mesh(DEVICE, (2, 1))))
-    stream = engine.transport.stream
+    stream, (_, (operation,)) = engine.transport.streams["network"], advance(engine.executor.state, AllReduce(0))
     gradient = torch.full((3,), float(dist.get_rank()), device=DEVICE)
     engine.transport.scratch("mean", gradient.nbytes)
-    with mock.patch.object(engine.transport, "stream", wraps=stream) as spy:
-        stream.wait(engine.transport.all_reduce("test", [gradient], torch.float32))
+    with mock.patch.dict(engine.transport.streams, network=(spy := mock.Mock(wraps=stream))):
+        stream.wait(engine.transport.all_reduce("test", [gradient], torch.float32, operation))
     assert [name for name, _, _ in spy.mock_calls][:2] == ["follow_compute", "submit"]
     assert gradient.tolist() == [0.5] * 3
 
@@ -152,7 +153,13 @@ def test_the_replicas_all_reduce_waits_for_gradients_that_compute_has_only_queue
 def _check_frugal_buffer():
     model = sharded(plan=Plan((BlockPlan(),) * 5, frugal=True))
     engine = engine_of(model)
-    stream, take, wait, outer, alive = engine.transport.stream, engine.pool.take, engine.transport.wait, [], []
+    stream, take, wait, outer, alive = (
+        engine.transport.streams["fabric"],
+        engine.pool.take,
+        engine.transport.wait,
+        [],
+        [],
+    )
 
     def taking(resource, *args):
         view = take(resource, *args)
@@ -161,8 +168,8 @@ def _check_frugal_buffer():
             outer.append(weakref.ref(view.memory))
         return view
 
-    def waiting(event):
-        wait(event)
+    def waiting(*args):
+        wait(*args)
         alive.extend(memory() is not None for memory in outer[:1])
 
     with (

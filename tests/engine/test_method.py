@@ -112,7 +112,7 @@ def test_the_next_gather_runs_on_its_own_stream_during_compute():
 
 def _without_a_wait(kind):
     def forgetful(hazards, issued):
-        hidden = [op._replace(reads=frozenset(), writes=frozenset()) if op.kind == kind else op for op in issued]
+        hidden = [op._replace(access=operations.Access("compute")) if op.kind == kind else op for op in issued]
         hazards, ordered = operations.derive_waits(hazards, hidden)
         return hazards, tuple(op._replace(waits=late.waits) for op, late in zip(issued, ordered, strict=True))
 

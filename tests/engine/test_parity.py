@@ -39,7 +39,7 @@ VARIANTS = {
     "2-frugal": Variant(2, "own", "unseen", {"seed": 1}, MIXED, frugal=True),
     "3-drop-in": Variant(3, "own", "stock", {"wrap": drop_in, "large": False}),
     "3-auto": Variant(3, "own", "by hand", {}),
-    # The link that NCCL uses, in each route. Between hosts, "auto" gathers in one level and "two-level" in two.
+    # The link that NCCL uses, in each route. Large parameters skip the stage, as in `as_if_large`.
     "2-collectives-grouped-mixed": Variant(2, "collectives", "by hand", {"route": "grouped", "seed": 2}, MIXED),
     "2-collectives-flat-resident": Variant(2, "collectives", "unseen", {"route": "flat"}, RESIDENT),
     "4-collectives-host-local": Variant(4, "collectives", "by hand", {"ranks_per_host": 2}, HOST_LOCAL),

@@ -15,7 +15,7 @@ from torch import nn
 from torch.distributed.fsdp import register_fsdp_forward_method
 
 import twinshard
-from tests.adversary import late_comparisons, recorded_operations
+from tests.adversary import adversarial_streams, late_comparisons, recorded_operations
 from tests.engine import structures
 from tests.parity import DEPTH, WIDTH, Block, Case, Net, assert_parity, engine_of, over, sharded, tokens, whole
 from tests.pool import DEVICE, run
@@ -297,14 +297,12 @@ def test_a_failed_backward_that_ends_after_zero_grad_leaves_no_gradient():
 
 
 def _check_unused_prefetch():
-    with over("collectives"), torch.no_grad():
+    with over("collectives"), adversarial_streams(), torch.no_grad():
         model = sharded(route="two-level", **HOST_LOCAL)
         expected = model(tokens())
         model.blocks[0](torch.ones(1, WIDTH, device=DEVICE))  # Nothing waits for its prefetch of the next block.
         engine_of(model).next_plan = Plan((BlockPlan(),) * DEPTH)
         assert all(torch.equal(model(tokens()), expected) for _ in range(3))
-    executor = engine_of(model).executor
-    assert len(executor._in_flight) == len(executor.state.hazards.transfers)
 
 
 def test_a_new_plan_waits_for_a_prefetch_that_nothing_used():

@@ -8,6 +8,7 @@ import pytest
 from twinshard.errors import BudgetError, TwinshardError
 from twinshard.plan.choices import BlockPlan, Plan
 from twinshard.plan.memory import peak_by_kind
+from twinshard.plan.operations import Topology
 from twinshard.plan.planner import choose_plan, leanest_plan
 from twinshard.plan.simulator import simulate
 from twinshard.plan.sizes import parse_budget
@@ -52,7 +53,10 @@ def test_the_planner_matches_brute_force(seed):
     link = lots.choice([0.3, 1, 3])
     extra, choices = [
         ({}, product(["nothing", "cheap", "all"], ["regather", "resident"])),
-        ({"ranks_per_host": 4}, product(["nothing", "cheap", "all"], ["regather", "resident", "host-local"])),
+        (
+            {"ranks_per_host": 4, "topology": Topology(two_levels=True)},
+            product(["nothing", "cheap", "all"], ["regather", "resident", "host-local"]),
+        ),
         (
             {"num_micro_batches": 4, "uses_no_sync": True},
             product(["nothing", "cheap", "all"], ["regather", "resident"], ["each", "once"]),

@@ -3,10 +3,12 @@ import random
 import pytest
 
 from tests.plan.verifier import first_fault
+from twinshard.plan.operations import Topology
 from twinshard.plan.order import BlockOrder
-from twinshard.plan.schedule import Drop, Finish, ReduceScatter, State, Unshard, Verify, WriteGrads, advance
+from twinshard.plan.schedule import AllReduce, Drop, Finish, ReduceScatter, State, Unshard, Verify, WriteGrads, advance
 
 BLOCKS = range(1, 7)
+TWO_LEVELS = Topology(two_levels=True)
 
 
 class Run:
@@ -37,13 +39,16 @@ def plain_step(run):
     return run
 
 
-def random_run(seed):
+def random_run(seed, topology):
     lots = random.Random(seed)
 
     def some(groups, most):
         return lots.sample(sorted(groups), lots.randint(0, min(most, len(groups))))
 
-    run, in_use = Run(resident=frozenset(some(BLOCKS, 2)), host_local=frozenset(some(BLOCKS, 3))), set()
+    run, in_use = (
+        Run(topology=topology, resident=frozenset(some(BLOCKS, 2)), host_local=frozenset(some(BLOCKS, 3))),
+        set(),
+    )
     for _ in range(60):
         group, draw = lots.choice(BLOCKS), lots.random()
         if draw < 0.55:
@@ -51,7 +56,7 @@ def random_run(seed):
             run(Unshard((group,), tuple(some(BLOCKS, 4)), pinned))
             in_use = pinned | {group}
         elif draw < 0.62:
-            run(Verify(frozenset(some(run.state.kept(), 6))))
+            run(Verify())
         elif draw < 0.85:
             run(
                 ReduceScatter(
@@ -61,6 +66,8 @@ def random_run(seed):
                     ].buffer,
                 )
             )
+            if topology.has_replicas:
+                run(AllReduce(group))
         else:
             run(Finish())
             run(Drop(frozenset(some(set(BLOCKS) - in_use, 6))))
@@ -82,8 +89,19 @@ def test_each_gather_is_issued_before_the_block_ahead_of_it_runs():
 
 
 def test_host_local_copies_serve_the_second_gather():
-    run = plain_step(plain_step(Run(resident=frozenset({0}), host_local=frozenset(BLOCKS))))
-    assert [operation.group for operation in run.transfers("regather")] == [4, 3, 2, 1] * 2
+    run = plain_step(plain_step(Run(topology=TWO_LEVELS, resident=frozenset({0}), host_local=frozenset(BLOCKS))))
+    assert [operation.group for operation in run.transfers("gather")] == [0, *BLOCKS] * 2
+    assert [operation.group for operation in run.transfers("regather")] == [0, *BLOCKS, 4, 3, 2, 1] * 2
+    # Backward's all-gathers stay on the fabric, and wait for no reduce-scatter between the hosts.
+    assert not any(wait.stream == "network" for operation in run.transfers("regather")[-4:] for wait in operation.waits)
+
+
+def test_one_block_crosses_the_network_while_the_one_before_crosses_the_fabric():
+    run = plain_step(Run(topology=TWO_LEVELS, resident=frozenset({0})))
+    for trigger, operations in run.steps[3:6]:
+        (block,) = trigger.groups
+        transfers = [(each.access.stream, each.group) for each in operations if each.is_transfer]
+        assert transfers == [("fabric", block + 1), ("network", block + 2)]
 
 
 def test_groups_in_use_spill_rather_than_evict():
@@ -93,10 +111,14 @@ def test_groups_in_use_spill_rather_than_evict():
     assert len({run.state.buffer_of(group) for group in (1, 2, 3)} - {None}) == 3
 
 
-@pytest.mark.parametrize("seeds", [range(start, start + 100) for start in (0, 100, 200)], ids=str)
-def test_any_triggers_are_ordered_safely(seeds):
-    for seed in seeds:
-        assert first_fault(random_run(seed).steps) is None, seed
+@pytest.mark.parametrize(
+    "topology",
+    [Topology(), TWO_LEVELS, Topology("fabric", has_replicas=True), Topology("network", True, True)],
+    ids=str,
+)
+def test_any_triggers_are_ordered_safely(topology):
+    for seed in range(150):
+        assert first_fault(random_run(seed, topology).steps) is None, seed
 
 
 def test_removing_any_wait_from_a_step_is_caught():
@@ -106,7 +128,7 @@ def test_removing_any_wait_from_a_step_is_caught():
     assert len(waits) > 50
     for i, j in waits:
         trigger, operations = steps[i]
-        weakened = (*operations[:j], operations[j]._replace(waits=operations[j].waits - 1), *operations[j + 1 :])
+        weakened = (*operations[:j], operations[j]._replace(waits=()), *operations[j + 1 :])
         assert first_fault([*steps[:i], (trigger, weakened)]) is not None, f"{operations[j]} needs no wait"
 
 

@@ -1,52 +1,54 @@
-"""Judges a list of operations without the schedule's help: it reads only their kinds, buffers and waits."""
+"""Judges a list of operations without the schedule's help: it reads only their kinds, streams, places and waits."""
+
+from collections import Counter
 
 
 def first_fault(steps):
     """`steps` are (trigger, operations). Return what goes wrong first, or None.
 
-    It keeps, for each piece of memory, the last work on either stream that touched it, and what each stream has
-    waited for. Compute goes on reading the weights of a `Unshard` until the next one, whatever is issued meanwhile.
+    Each stream has a vector clock, and each piece of memory the clock of the last work that touched it. Compute goes
+    on reading the weights of an `Unshard` until the next one, whatever is issued meanwhile.
     """
-    holder, reading, fills = {}, set(), {}
-    touched_by_compute, touched_by_transfer = {"shards": 0}, {}
-    num_compute, followed, num_transfers, awaited = 0, -1, 0, 0
+    clocks = {name: Counter() for name in ("compute", "network", "fabric")}
+    touched, ended, holder, reading = {"shards": ("compute", 1)}, {}, {}, set()
     for trigger, operations in steps:
-        kind = type(trigger).__name__
-        num_compute += 1
-        touched_by_compute |= dict.fromkeys(reading, num_compute)
-        if kind == "Drop":
-            holder = {buffer: group for buffer, group in holder.items() if group not in trigger.groups}
+        clocks["compute"]["compute"] += 1
+        touched |= dict.fromkeys(reading, ("compute", clocks["compute"]["compute"]))
+        if type(trigger).__name__ == "Drop":
+            holder = {place: group for place, group in holder.items() if group not in trigger.groups}
         for operation in operations:
-            if operation.kind in ("gather", "regather", "reduce", "average"):
-                followed = num_compute if operation.waits else followed
-                num_transfers += 1
-                memory = {operation.buffer, "shards" if operation.kind == "gather" else None} - {None}
-                if any(touched_by_compute.get(piece, -1) > followed for piece in memory):
-                    return f"{operation} may overtake compute"
-                touched_by_transfer |= dict.fromkeys(memory, num_transfers)
-                if operation.kind == "reduce" and fills.get(operation.buffer) != operation.group:
-                    return f"{operation} sends another group's gradient"
-                if "gather" in operation.kind:
-                    holder[operation.buffer] = operation.group
-                continue
-            awaited, num_compute = awaited + operation.waits, num_compute + 1
-            if operation.kind == "compute":
+            kind, group, stream = operation.kind, operation.group, operation.access.stream
+            for wait in operation.waits:
+                clocks[stream] |= clocks["compute"] if wait.stream == "compute" else ended[wait]
+            clocks[stream][stream] += 1
+            ended[operation.access] = clocks[stream].copy()
+            source, target = {
+                "gather": ("shards", operation.between or operation.buffer),
+                "regather": (operation.between, operation.buffer),
+                "local_reduce": (operation.buffer, operation.between),
+                "reduce": (operation.between or operation.buffer, ("gradients", group)),
+                "average": (("gradients", group),) * 2,
+                "fill": (None, operation.buffer),
+            }.get(kind, (None, None))
+            if source not in (None, "shards") and holder.get(source) != group:
+                return f"{operation} finds group {holder.get(source)}"
+            memory = {source, target} - {None}
+            if target is not None:
+                holder[target] = group
+            elif kind == "compute":
                 groups = {*trigger.groups, *trigger.pinned}
-                memory = reading = {buffer for buffer, group in holder.items() if group in groups}
+                memory = reading = {
+                    at for at, held in holder.items() if held in groups and at[0] in ("gather", "resident")
+                }
                 if sorted(holder[buffer] for buffer in reading) != sorted(groups):
                     return f"{trigger} finds {holder}"
-            elif operation.kind == "verify":
-                memory = {"shards", *(buffer for buffer, group in holder.items() if group in trigger.groups)}
-            elif operation.kind == "fill":
-                memory, fills[operation.buffer] = {operation.buffer}, operation.group
-            else:
-                memory = {"shards"}
-                if any(
-                    piece != "shards" and piece.kind in ("reduce", "outer", "sum") and number > awaited
-                    for piece, number in touched_by_transfer.items()
-                ):
-                    return "the user may read gradients that are still being reduced"
-            if any(touched_by_transfer.get(piece, 0) > awaited for piece in memory):
-                return f"{operation} may overtake a transfer"
-            touched_by_compute |= dict.fromkeys(memory, num_compute)
+            else:  # The user may read and write anything, and a comparison reads any copy.
+                memory = {place for place in touched if place == "shards" or place[0] in ("gradients", "copy")}
+                memory |= {place for place in touched if place[0] in ("gather", "resident") and kind == "verify"}
+                holder = {place: held for place, held in holder.items() if place[0] != "slice"}
+            for place in memory:
+                other, time = touched.get(place, (stream, 0))
+                if clocks[stream][other] < time:
+                    return f"{operation} may overtake {other} in {place}"
+                touched[place] = (stream, clocks[stream][stream])
     return None

@@ -59,12 +59,12 @@ class CollectiveLog:
         if self.failure is not None:
             raise RankMismatchError(self.failure) from error
 
-    def track(self, event: Event) -> None:
-        """Note the event of the latest entry, whose job cannot end until every rank has made that entry."""
+    def track(self, event: Event, entry: int | None = None) -> None:
+        """Note an event whose job cannot end until every rank has made an entry, by default the latest."""
         if isinstance(event, ThreadEvent):  # A wait for a CUDA event does not block the host.
             while self._events and self._events[0][1].ended:
                 self._events.popleft()
-            self._events.append((self.num_entries, event))
+            self._events.append((entry or self.num_entries, event))
 
     def awaited(self) -> dict[int, int]:
         """The entry that each blocked thread waits for. Any thread may ask."""

@@ -8,12 +8,10 @@ from typing import NamedTuple
 import torch
 
 from twinshard._torch import foreach_copy_
+from twinshard.comm import fp8
 from twinshard.comm.comparison import widest_word
-from twinshard.plan.layout import CHUNK_ALIGNMENT_BYTES, Layout, Slot, lay_out, round_up
+from twinshard.plan.layout import CHUNK_ALIGNMENT_BYTES, Layout, Slot
 from twinshard.plan.steps import Place, Transfer
-
-FP8_BLOCK_NUMEL = 128
-_FP8 = torch.float8_e4m3fn
 
 Places = dict[Place, Sequence[torch.Tensor]]
 
@@ -40,9 +38,9 @@ class Message:
         num_hosts, ranks_per_host, host, local_rank = self.grid = grid
         self.layout, self.memory = layout, memory
         self.transfers: dict[object, Transfer] = {}  # The transport keeps the route's steps for this layout here.
-        # Ranks of equal local rank are adjacent, so that each level of a route exchanges one contiguous segment.
+        # Ranks of equal local rank are adjacent, so that the ranks of a host exchange one contiguous segment.
         self.stage = stage.view(ranks_per_host, num_hosts, layout.pack_bytes)
-        direct: list[torch.Tensor] = []  # bytes, a row for each rank
+        self._direct: list[torch.Tensor] = []  # bytes, by host and local rank
         self.own: list[torch.Tensor] = []  # where this rank's chunk of each parameter starts its journey
         self._packed: list[torch.Tensor] = []  # bytes, with the ranks in the order of the stage
         for slot, dtype in zip(layout.slots, dtypes, strict=True):
@@ -54,27 +52,46 @@ class Message:
                 self._packed.append(chunks.transpose(0, 1))
                 chunks = _staged(self.stage, slot)
             else:
-                direct.append(chunks.flatten(0, 1))
+                self._direct.append(chunks)
             self.own.append(chunks[host, local_rank].view(dtype))
-        self._segments = [*direct, self.stage[local_rank]] if layout.pack_bytes else direct
-        # Where each of those segments lies among one rank's chunks, in elements.
-        starts = [slot.shard_offset_bytes for slot in layout.slots if slot.chunk_bytes and not slot.packed]
-        rows, itemsize = zip([*starts, 0], layout.rows(), strict=False), dtypes[0].itemsize
-        self.spans = [slice(start // itemsize, (start + size) // itemsize) for start, size in rows]
+        # Where each message lies among one rank's chunks, in elements.
+        itemsize = dtypes[0].itemsize
+        self.spans = [slice(start // itemsize, (start + size) // itemsize) for start, size in layout.spans()]
+        self._sums: dict[int, Places] = {}
         self._shaped: list[torch.Tensor] | None = None
         self._reorders = any(slot.interleaved for slot in layout.slots)
 
     @cached_property
     def places(self) -> Places:
         """What the steps of an all-gather name, as bytes, since weights may differ in dtype."""
-        own_stage = self.stage[self.grid.local_rank].view(-1)
-        return {"segments": self._segments, "stage": [self.stage.flatten(1)], "own stage": [own_stage]}
+        grid, has_pack = self.grid, bool(self.layout.pack_bytes)
+        if grid.ranks_per_host == 1:
+            return {"segments": [chunks.flatten(0, 1) for chunks in self._direct] + [self.stage[0]] * has_pack}
+        columns = [chunks[:, grid.local_rank] for chunks in self._direct] + [self.stage[grid.local_rank]] * has_pack
+        return {
+            "segments": [of_host for chunks in self._direct for of_host in chunks] + [self.stage.flatten(1)] * has_pack,
+            "own columns": [column.view(widest_word(column.shape[1])) for column in columns],
+        }
 
     @cached_property
-    def typed_places(self) -> Places:
-        """What the steps of a reduce-scatter name, as numbers. Gradients share one dtype."""
-        dtype = self.own[0].dtype
-        return {"segments": [each.view(dtype) for each in self._segments], "stage": [self.stage.view(-1).view(dtype)]}
+    def typed_segments(self) -> list[torch.Tensor]:
+        """The segments as numbers. Gradients share one dtype."""
+        return [segment.view(self.own[0].dtype) for segment in self.places["segments"]]
+
+    def places_in(self, partial: torch.Tensor, pack_sums: torch.Tensor | None) -> Places:
+        """Where the sums of the segments within a host belong. `partial` has a row for each host."""
+        if partial.data_ptr() not in self._sums:
+            columns = [partial[:, span] for span in self.spans]
+            places: Places = {"sums": [row for column in columns[: len(self._direct)] for row in column]}
+            if self.layout.pack_bytes:
+                sums = partial.view(-1) if pack_sums is None else pack_sums.view(partial.dtype)
+                places = {
+                    "sums": [*places["sums"], sums],
+                    "pack sums": [sums.view(len(partial), -1)],
+                    "pack columns": columns[-1:],
+                }
+            self._sums[partial.data_ptr()] = places
+        return self._sums[partial.data_ptr()]
 
     def fill(self, shards: Sequence[torch.Tensor]) -> None:
         """Cast this rank's shards into place."""
@@ -165,15 +182,6 @@ def _matching(
             yield own, part[:, :, : num_lines * size].unflatten(2, (num_lines, size))
 
 
-def fp8_wire(layout: Layout, dtypes: Sequence[torch.dtype], lossy: Sequence[bool], num_ranks: int) -> Layout:
-    """The layout on the wire: each lossy chunk is one byte per element, then an fp32 scale per block."""
-    sizes = [
-        _encoded_bytes(slot.chunk_bytes // dtype.itemsize) if is_lossy else slot.chunk_bytes
-        for slot, dtype, is_lossy in zip(layout.slots, dtypes, lossy, strict=True)
-    ]
-    return lay_out(sizes, num_ranks, pack_below_bytes=float("inf"))
-
-
 class Fp8Message(Message):
     """An all-gather in fp8. Every rank, the sender too, computes with the decoded weights, so all see one model."""
 
@@ -186,10 +194,10 @@ class Fp8Message(Message):
         grid: Grid,
         lossy: Sequence[bool],
     ):
-        num_hosts, ranks_per_host, _, local_rank = self.grid = grid
-        self.layout = wire = fp8_wire(layout, dtypes, lossy, num_hosts * ranks_per_host)
+        num_hosts, ranks_per_host, *_ = self.grid = grid
+        self.layout = wire = fp8.wire_layout(layout, dtypes, lossy, num_hosts * ranks_per_host)
         self.stage = stage.view(ranks_per_host, num_hosts, wire.pack_bytes)
-        self.memory, self.transfers, self._segments = memory, {}, [self.stage[local_rank]]
+        self.memory, self.transfers, self._direct = memory, {}, []
         self._parts = [
             (slot, dtype, _staged(self.stage, sent), is_lossy)
             for slot, sent, dtype, is_lossy in zip(layout.slots, wire.slots, dtypes, lossy, strict=True)
@@ -199,7 +207,7 @@ class Fp8Message(Message):
         for (_, dtype, staged, lossy), shard in zip(self._parts, shards, strict=True):
             own = staged[self.grid.host, self.grid.local_rank]
             if lossy:
-                _encode(shard, own)
+                fp8.encode(shard, own)
             else:
                 own.view(dtype)[: shard.numel()].copy_(shard.reshape(-1))
 
@@ -207,46 +215,6 @@ class Fp8Message(Message):
         for slot, dtype, staged, lossy in self._parts:
             if slot.chunk_bytes:
                 for own, values in _matching(
-                    self.memory, slot, _decode(staged) if lossy else staged.view(dtype), dtype
+                    self.memory, slot, fp8.decode(staged) if lossy else staged.view(dtype), dtype
                 ):
                     own.copy_(values)
-
-
-def packed_chunks(
-    pack: torch.Tensor, layout: Layout, dtypes: Sequence[torch.dtype], lossy: Sequence[bool]
-) -> Iterator[torch.Tensor]:
-    """The values of each parameter in one rank's pack, as an all-gather would unpack them."""
-    wire = fp8_wire(layout, dtypes, lossy, 1) if any(lossy) else layout
-    for slot, dtype, is_lossy in zip(wire.slots, dtypes, lossy, strict=True):
-        chunk = pack[slot.shard_offset_bytes :][: slot.chunk_bytes]
-        yield _decode(chunk).to(dtype) if is_lossy else chunk.view(dtype)
-
-
-def rounded_to_fp8(shard: torch.Tensor) -> torch.Tensor:
-    """The flat values that an fp8 all-gather makes of a shard."""
-    encoded = torch.empty(_encoded_bytes(shard.numel()), dtype=torch.uint8, device=shard.device)
-    _encode(shard, encoded)
-    return _decode(encoded)[: shard.numel()]
-
-
-def _encoded_bytes(numel: int) -> int:
-    return round_up(numel, FP8_BLOCK_NUMEL) // FP8_BLOCK_NUMEL * (FP8_BLOCK_NUMEL + 4)
-
-
-def _encode(shard: torch.Tensor, encoded: torch.Tensor) -> None:
-    codes, scales = _split(encoded)
-    blocks = torch.zeros(codes.shape, dtype=torch.float32, device=codes.device)
-    blocks.view(-1)[: shard.numel()].copy_(shard.reshape(-1), non_blocking=True)
-    scales.copy_(blocks.abs().amax(-1, keepdim=True).clamp_min(1e-30) / torch.finfo(_FP8).max)
-    codes.copy_(blocks / scales)
-
-
-def _decode(encoded: torch.Tensor) -> torch.Tensor:
-    codes, scales = _split(encoded)
-    return codes.float().mul_(scales).flatten(-2)
-
-
-def _split(encoded: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    num_blocks = encoded.shape[-1] // (FP8_BLOCK_NUMEL + 4)
-    codes, scales = encoded.split([num_blocks * FP8_BLOCK_NUMEL, num_blocks * 4], -1)
-    return codes.view(_FP8).unflatten(-1, (num_blocks, FP8_BLOCK_NUMEL)), scales.view(torch.float32).unsqueeze(-1)

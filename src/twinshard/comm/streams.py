@@ -1,4 +1,4 @@
-"""The communication stream: a CUDA stream on a GPU, and a thread with the same interface on a CPU."""
+"""A link's stream: a CUDA stream on a GPU, and a thread with the same interface on a CPU."""
 
 import queue
 import threading
@@ -34,6 +34,9 @@ class Stream(Protocol):
     def follow_compute(self) -> None:
         """Hold later jobs back until the compute issued so far has ended."""
 
+    def follow(self, event: Any) -> None:
+        """Hold later jobs back until a job on another stream has ended."""
+
     def wait(self, event: Any) -> None:
         """Hold later compute back until the event's job has ended."""
 
@@ -62,6 +65,12 @@ class ThreadEvent:
         self.error: BaseException | None = None
 
     def query(self) -> bool:
+        return self.ended
+
+    def wait(self, seconds: float) -> bool:
+        """Return whether the job has ended. Several threads may wait, and each hands the lock on."""
+        if self.running.acquire(timeout=seconds):
+            self.running.release()
         return self.ended
 
 
@@ -98,11 +107,15 @@ class ThreadStream:
     def follow_compute(self) -> None:
         pass
 
+    def follow(self, event: ThreadEvent) -> None:
+        if not event.ended or event.error is not None:
+            self.submit(_awaiting(event))
+
     def wait(self, event: ThreadEvent) -> None:
         if not event.ended:
             start, event.waiter = time.perf_counter(), threading.get_ident()
             try:
-                while not event.running.acquire(timeout=0.2) and not event.ended:
+                while not event.wait(0.2):
                     self._check(None)
             finally:
                 event.waiter = 0
@@ -136,6 +149,13 @@ def _serve(jobs: "queue.SimpleQueue[tuple[Job, ThreadEvent] | None]") -> None:
         del job, entry  # They would keep buffers alive until the next job comes.
         event.error, event.ended = error, True
         event.running.release()
+
+
+def _awaiting(event: ThreadEvent) -> Job:
+    while not event.wait(0.2):
+        yield
+    if event.error is not None:
+        raise event.error
 
 
 def finish(job: Job) -> None:
@@ -173,6 +193,9 @@ class CudaStream:
 
     def follow_compute(self) -> None:
         self._stream.wait_stream(torch.cuda.current_stream(self._device))
+
+    def follow(self, event: torch.cuda.Event) -> None:
+        self._stream.wait_event(event)
 
     def wait(self, event: torch.cuda.Event) -> None:
         start = self.now()

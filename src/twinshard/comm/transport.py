@@ -15,15 +15,17 @@ from torch.distributed.device_mesh import DeviceMesh
 from twinshard._torch import foreach_copy_, profiler_range, registered_memory
 from twinshard.comm import groups, launchers, streams
 from twinshard.comm.agreement import Agreements
+from twinshard.comm.fp8 import wire_layout
 from twinshard.comm.links import Link, PairedLink
-from twinshard.comm.messages import Fp8Message, Grid, Message, Places, fp8_wire
+from twinshard.comm.messages import Fp8Message, Grid, Message, Places
 from twinshard.comm.shared import SharedLink, can_share
+from twinshard.comm.slices import HostSlice
 from twinshard.comm.stopwatch import Stopwatch
 from twinshard.comm.streams import Event, Job, Memory
-from twinshard.plan.buffers import split_scratch
+from twinshard.plan.buffers import NUM_BUFFERS, partial_sums, split_scratch
 from twinshard.plan.layout import Layout, lay_out
-from twinshard.plan.operations import TRANSFERS, Lane
-from twinshard.plan.routes import HostCopy, RouteName, choose_route, count_ranks_per_host
+from twinshard.plan.operations import TRANSFERS, Lane, Operation, StreamName
+from twinshard.plan.routes import RouteName, choose_route, count_ranks_per_host
 from twinshard.plan.steps import Collective, LinkName, Step, Transfer
 
 _Value = TypeVar("_Value")
@@ -32,9 +34,9 @@ _Work = Mapping[str, Callable[[], object]]  # What each local step of one transf
 
 
 class Transport:
-    """Owns one model's communication stream, links and scratch memory. All ranks of the mesh make it together.
+    """Owns one model's communication streams, links and scratch memory. All ranks of the mesh make it together.
 
-    Each transfer is a job on that stream. The caller orders it against compute, and leaves its memory alone until
+    Each transfer is a job on its link's stream. The caller orders it against compute, and leaves its memory alone until
     it has waited for the event. All ranks must start the same transfers in the same order.
     """
 
@@ -44,7 +46,6 @@ class Transport:
         self._agreements = Agreements(group)
         self._model = f"model {next(self._agreements.log.model_numbers)}"
         self._register = register
-        self.stream = streams.new_stream(self.device, self._agreements.log.check)
         self.wire_bytes = self.inter_host_bytes = 0
         self.generation = 0  # It changes whenever scratch memory is replaced, which makes all messages stale.
         self.stopwatch: Stopwatch | None = None
@@ -66,6 +67,9 @@ class Transport:
         if self.num_replicas > 1:
             self._replica_agreements = Agreements(self._replica_group)
             self._links["replicas"] = Link(self._replica_group, range(self.num_replicas))
+        self.streams = {
+            name: streams.new_stream(self.device, self._agreements.log.check) for name in self.route.topology.streams
+        }
         self._all_reduce_of = cache(self.route.all_reduce)
 
     @property
@@ -77,6 +81,11 @@ class Transport:
         """How many collectives and agreements this rank has issued on the group, for all models."""
         return self._agreements.log.num_entries
 
+    @property
+    def wait_seconds(self) -> float:
+        """How long compute has stood still for transfers."""
+        return sum(stream.wait_seconds for stream in self.streams.values())
+
     def warm_up(self, *, narrow_gradients: bool, narrow_partial_sums: bool) -> None:
         """Run each collective that the route will use. All ranks must call it, with the same arguments.
 
@@ -86,9 +95,10 @@ class Transport:
         """
         route, layout = self.route, lay_out([], 1, pack_below_bytes=0)
         narrowest = (2 if narrow_gradients else 4, 2 if narrow_partial_sums else 4)
-        transfers = [route.all_gather(layout), route.all_gather(layout, "keep"), route.all_reduce(0)]
+        transfers = [route.all_gather(layout), route.local_all_gather(layout), route.all_reduce(0)]
         # The norms' gradients always travel in fp32.
         transfers += [route.reduce_scatter(layout, *itemsizes, 4) for itemsizes in ((4, 4), narrowest)]
+        transfers += [route.local_reduce_scatter(layout, itemsize, 4) for itemsize in (4, narrowest[0])]
         # The user's own collectives, such as the one for clipping, run among all ranks on any route.
         for step in chain([Step("all-gather", "all")], *(transfer.steps for transfer in transfers)):
             if step.link in self._links:
@@ -106,7 +116,8 @@ class Transport:
             if memory is None:
                 memory = torch.empty(size_bytes, dtype=torch.uint8, device=self.device)
         if not ordered:
-            self.stream.share(memory)
+            for stream in self.streams.values():
+                stream.share(memory)
         return memory
 
     def scratch(self, name: str, size_bytes: int, lane: Lane = None) -> torch.Tensor:
@@ -130,59 +141,85 @@ class Transport:
         self.generation += 1
 
     def message(
-        self, layout: Layout, dtypes: _Dtypes, memory: torch.Tensor, lane: Lane, *, by_host: bool, fp8: Sequence[bool]
+        self, layout: Layout, dtypes: _Dtypes, memory: torch.Tensor, lane: Lane, lossy: Sequence[bool]
     ) -> Message:
-        """Prepare transfers of `memory`, in two levels if `by_host`. It is valid until `generation` changes."""
-        size, width = self.route.num_ranks, self.route.ranks_per_host if by_host else 1
-        grid = Grid(size // width, width, *divmod(self.rank, width))
-        wire = fp8_wire(layout, dtypes, fp8, size) if any(fp8) else layout
+        """Prepare transfers of `memory`. The message is valid until `generation` changes."""
+        route = self.route
+        grid = Grid(route.num_hosts, route.ranks_per_host, *divmod(self.rank, route.ranks_per_host))
         with torch.inference_mode(False):
-            stage = self.scratch("stage", self.route.stage_bytes(wire), lane)
-            if any(fp8):
-                return Fp8Message(layout, dtypes, memory, stage, grid, fp8)
+            stage = self.scratch("stage", route.stage_bytes(wire_layout(layout, dtypes, lossy, route.num_ranks)), lane)
+            if any(lossy):
+                return Fp8Message(layout, dtypes, memory, stage, grid, lossy)
             return Message(layout, dtypes, memory, stage, grid)
 
-    def all_gather(
-        self, name: str, message: Message, shards: Sequence[torch.Tensor], use: HostCopy, copy: torch.Tensor | None
-    ) -> Event:
-        """Fill the message's slots from all ranks' `shards`. `use` says whether to keep or read a host-local `copy`."""
-        if use not in message.transfers:
-            message.transfers[use] = self.route.all_gather(message.layout, use)
-        places = message.places if copy is None else {**message.places, "host copy": [copy]}
+    def slice_memory(self, number: int, size_bytes: int) -> torch.Tensor:
+        """One of the two slices that take turns. Ask for the same size each time, since growing loses the contents."""
+        return [self.scratch(f"slice {each}", size_bytes) for each in range(NUM_BUFFERS)][number]
+
+    def all_gather(self, name: str, message: Message, shards: Sequence[torch.Tensor], operation: Operation) -> Event:
+        """Fill the message's slots from all ranks' `shards`, on a route with one level."""
+        transfer = _cached(message, self.route.all_gather)
         work: _Work = {"cast": partial(message.fill, shards), "unpack": message.unpack}
-        kind = "regather" if use == "read" else "gather"
-        return self._submit(kind, name, message.transfers[use], places, work, _addresses(message, copy))
+        return self._submit(operation, name, transfer, message.places, work, _addresses(message))
+
+    def all_gather_between_hosts(
+        self, name: str, target: HostSlice, shards: Sequence[torch.Tensor], operation: Operation
+    ) -> Event:
+        transfer = _cached(target, self.route.all_gather)
+        places: Places = {"slice": [target.rows] if target.rows.numel() else []}
+        event = self._submit(operation, name, transfer, places, {"cast": partial(target.fill, shards)})
+        target.log_entry = self.num_collectives
+        return event
+
+    def all_gather_within_host(self, name: str, source: HostSlice, message: Message, operation: Operation) -> Event:
+        transfer = _cached(message, self.route.local_all_gather)
+        places: Places = {**message.places, "slice columns": source.columns}
+        event = self._submit(operation, name, transfer, places, {"unpack": message.unpack})
+        self._agreements.log.track(event, source.log_entry)
+        return event
 
     def reduce_scatter(
         self,
         name: str,
         message: Message,
         total: torch.Tensor,
-        lane: Lane,
+        operation: Operation,
         *,
         partial_dtype: torch.dtype,
         then: Callable[[], object] | None,
     ) -> Event:
         """Sum this rank's chunks over all ranks into `total`, in its dtype, and run `then` on the stream.
 
-        With two levels, the hosts' partial sums travel in `partial_dtype`.
+        With two levels this is called for each, and the hosts' partial sums travel in `partial_dtype`.
         """
+        assert operation.buffer is not None
         if not message.layout.shard_bytes:  # All its parameters are empty.
-            return self._submit("reduce", name, Transfer((), {}, 0, 0), {}, {})
-        sizes, adds = (message.own[0].itemsize, partial_dtype.itemsize, total.itemsize), then is not None
-        if (sizes, adds) not in message.transfers:
-            message.transfers[sizes, adds] = self.route.reduce_scatter(message.layout, *sizes, accumulates=adds)
-        transfer = message.transfers[sizes, adds]
-        scratch = {key: self.scratch(key, size, lane) for key, size in transfer.scratch.items()}
-        totals = [total[span] for span in message.spans]
-        places: Places = {**message.typed_places, "total": totals, "inbox": [scratch["inbox"]]}
-        if "partial" in scratch:
-            places["partial"] = [sums := scratch["partial"].view(total.dtype)]
-            places["narrowed"] = [scratch["stage"].view(partial_dtype)[: len(sums)]]
+            return self._submit(operation, name, Transfer((), {}, 0, 0), {}, {})
+        route, itemsize = self.route, message.own[0].itemsize
+        if operation.kind == "local_reduce":
+            transfer = _cached(message, route.local_reduce_scatter, itemsize, total.itemsize)
+        else:
+            sizes = (itemsize, partial_dtype.itemsize, total.itemsize)
+            transfer = _cached(message, route.reduce_scatter, *sizes, then is not None)
+        scratch = {key: self.scratch(key, size, operation.buffer.lane) for key, size in transfer.scratch.items()}
+        inbox = [memory for key, memory in scratch.items() if key.startswith("inbox")]
+        places: Places = {"segments": message.typed_segments, "inbox": inbox}
+        if operation.between is None:
+            places["total"] = [total[span] for span in message.spans]
+        else:
+            size_bytes = route.num_hosts * total.nbytes
+            buffers = [self.scratch(f"partial {each}", size_bytes) for each in partial_sums(operation.buffer.kind)]
+            sums = buffers[operation.between.number].view(total.dtype).view(route.num_hosts, -1)
+            places |= {"partial": [sums], "total": [total]}
+            if operation.kind == "local_reduce":
+                places |= message.places_in(sums, scratch.get("pack sums"))
+            elif "narrowed" in scratch:
+                places["narrowed"] = [scratch["narrowed"].view(partial_dtype).view_as(sums)]
         work: _Work = {"pack": message.pack} | ({"accumulate": then} if then else {})
-        return self._submit("reduce", name, transfer, places, work, _addresses(message, total, *scratch.values()))
+        memory = None if operation.between else _addresses(message, total, *scratch.values())
+        return self._submit(operation, name, transfer, places, work, memory)
 
-    def all_reduce(self, name: str, tensors: Sequence[torch.Tensor], dtype: torch.dtype) -> Event:
+    def all_reduce(self, name: str, tensors: Sequence[torch.Tensor], dtype: torch.dtype, operation: Operation) -> Event:
         """Average gradient shards over the replicas of HSDP, in one message of `dtype`."""
         sizes = [tensor.numel() for tensor in tensors]
         transfer = self._all_reduce_of(sum(sizes) * dtype.itemsize)
@@ -194,15 +231,20 @@ class Transport:
             "unpack": partial(foreach_copy_, tensors, parts),
         }
         # Compute may only just have queued the zeros for a parameter without a gradient, which no schedule shows.
-        self.stream.follow_compute()
+        self.streams[operation.access.stream].follow_compute()
         self._replica_agreements.log.record(f"all-reduce {name} of {self._model}")
-        self._replica_agreements.log.track(event := self._submit("average", name, transfer, {"total": [flat]}, work))
+        self._replica_agreements.log.track(event := self._submit(operation, name, transfer, {"total": [flat]}, work))
         return event
 
-    def wait(self, event: Event) -> None:
+    def drain(self) -> None:
+        """Block the host until compute, and the transfers that it has waited for, use no host memory any more."""
+        for stream in self.streams.values():
+            stream.drain()
+
+    def wait(self, stream: StreamName, event: Event) -> None:
         """Hold later compute back until a transfer has ended."""
         label = self.stopwatch and self.stopwatch.switch(None)
-        self.stream.wait(event)
+        self.streams[stream].wait(event)
         if self.stopwatch:
             self.stopwatch.switch(label)
 
@@ -219,24 +261,24 @@ class Transport:
         return list(chain(*groups.collect(values, self._replica_group))) if replicas else values
 
     def _submit(
-        self, kind: str, name: str, transfer: Transfer, places: Places, work: _Work, memory: Memory = None
+        self, operation: Operation, name: str, transfer: Transfer, places: Places, work: _Work, memory: Memory = None
     ) -> Event:
-        log = self._agreements.log
+        log, kind = self._agreements.log, operation.kind
         job = self._execute(transfer, places, work, log.record(f"{TRANSFERS[kind]} {name} of {self._model}"))
         self.wire_bytes += transfer.sent_bytes
         self.inter_host_bytes += transfer.inter_host_bytes
         if self.stopwatch:
             job = self.stopwatch.timed((kind, name), job)
         with profiler_range(TRANSFERS[kind], name):
-            event = self.stream.submit(job, memory)
-        if kind in ("gather", "reduce"):  # The other kinds can end without some ranks of the process group.
+            event = self.streams[operation.access.stream].submit(job, memory)
+        if kind == "reduce" or (kind == "gather" and not operation.between):  # The others can end without some ranks.
             log.track(event)
         return event
 
     def _execute(self, transfer: Transfer, places: Places, work: _Work, tag: int) -> Job:
         for step in transfer.steps:
             if step.op == "copy":
-                places[step.target][0].copy_(places[step.source][0])
+                foreach_copy_(places[step.target], places[step.source])
             elif step.link is None:
                 work[step.op]()
             elif step.op == "all-gather":
@@ -245,17 +287,24 @@ class Transport:
                 yield from self._links[step.link].all_reduce(places[step.target][0])
             else:
                 link = self._links[step.link]
-                segments = [each if each.ndim == 2 else each.view(link.size, -1) for each in places[step.source]]
+                segments = places[step.source]
                 inbox = places["inbox"][0].view(segments[0].dtype)
                 yield from link.reduce_scatter(segments, places[step.target], inbox, tag)
+
+
+def _cached(views: Message | HostSlice, steps_for: Callable[..., Transfer], *args: int) -> Transfer:
+    """The route's steps for the layout of some views, which keep them."""
+    if (key := (steps_for.__name__, args)) not in views.transfers:
+        views.transfers[key] = steps_for(views.layout, *args)
+    return views.transfers[key]
 
 
 def link_type(group: dist.ProcessGroup, device: torch.device) -> type[Link]:
     return PairedLink if device.type == "cpu" and "cpu:gloo" in dist.get_backend_config(group) else Link
 
 
-def _addresses(message: Message, *others: torch.Tensor | None) -> Memory:
-    return {tensor.data_ptr() for tensor in (message.memory, message.stage, *others) if tensor is not None} - {0}
+def _addresses(message: Message, *others: torch.Tensor) -> Memory:
+    return {tensor.data_ptr() for tensor in (message.memory, message.stage, *others)} - {0}
 
 
 def _hosts_of(group: dist.ProcessGroup) -> list[object]:

@@ -29,6 +29,11 @@ def is_temporary(target: str, *, frugal: bool) -> bool:
     return frugal and target == "outer"
 
 
+def partial_sums(target: str) -> range:
+    """Which of the two buffers for a host's partial sums a gradient may take. Only one must fit the vocabulary."""
+    return range(1 if target == "outer" else NUM_BUFFERS)
+
+
 def split_scratch(sizes: Mapping[tuple[str, Lane], int]) -> tuple[int, int]:
     """Return the scratch bytes that every plan needs, and those that each reduce buffer beyond two brings with it."""
     buffers = [Resource("reduce", number) for number in range(MAX_BUCKETS)]

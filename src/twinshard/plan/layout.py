@@ -36,10 +36,15 @@ class Layout:
     shard_bytes: int  # one rank's chunks, the packed ones first
     pack_bytes: int  # one rank's packed chunks
 
-    def rows(self) -> tuple[int, ...]:
-        """One rank's bytes in each message: one for every large parameter, and then one for the packed ones."""
-        sizes = (*(slot.chunk_bytes for slot in self.slots if not slot.packed), self.pack_bytes)
-        return tuple(filter(None, sizes))
+    def spans(self) -> list[tuple[int, int]]:
+        """The start and size of each message among one rank's chunks: the large parameters', and then the pack."""
+        large = [(slot.shard_offset_bytes, slot.chunk_bytes) for slot in self.slots if not slot.packed]
+        return [(start, size) for start, size in (*large, (0, self.pack_bytes)) if size]
+
+    def rows(self, num_hosts: int = 1) -> tuple[int, ...]:
+        """One rank's bytes in each segment. Within a host, a large parameter has a segment for each host's chunks."""
+        large = [slot.chunk_bytes for slot in self.slots if not slot.packed for _ in range(num_hosts)]
+        return tuple(filter(None, (*large, num_hosts * self.pack_bytes)))
 
 
 def lay_out(chunks: Sequence[int | Chunking], num_ranks: int, *, pack_below_bytes: float) -> Layout:

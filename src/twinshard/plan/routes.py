@@ -11,14 +11,15 @@ from itertools import groupby
 from typing import Literal
 
 from twinshard.plan.layout import Layout
+from twinshard.plan.operations import Topology
 from twinshard.plan.steps import Collective, LinkName, Place, Step, Transfer
 
 RouteName = Literal["auto", "grouped", "flat", "two-level"]
-HostCopy = Literal["none", "keep", "read"]  # What an all-gather does with a copy that is sharded within the host.
 
 # Below these chunk sizes, the latency of a message of its own costs more than a copy through the stage.
 _PACK_BELOW_BYTES = {"paired": 2**18, "collective": 2**20}
 _ALWAYS_PACK_BELOW_BYTES = 2**12
+_FABRIC_MESSAGE_RANKS = 4  # The fabric's latency is low, so a message of this many such chunks is worth it there.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,7 +34,6 @@ class Route:
     paired: bool = False  # CPU ranks use sends and receives in place of Gloo's collectives.
     shares_memory: bool = False  # On one host, they may read each other's buffers instead.
     pack_below_bytes: float = float("inf")
-    two_level_gathers: bool = False  # NCCL's own ring already crosses each host boundary once, and overlaps the levels.
 
     @property
     def num_hosts(self) -> int:
@@ -43,6 +43,10 @@ class Route:
     def has_lanes(self) -> bool:
         """Whether the transfers of different buffers overlap, so that each needs scratch memory of its own."""
         return self.paired and self.ranks_per_host == 1
+
+    @property
+    def topology(self) -> Topology:
+        return Topology("fabric" if self.on_one_host else "network", self.ranks_per_host > 1, self.num_replicas > 1)
 
     def members(self, link: LinkName, rank: int = 0) -> range:
         """The ranks that a rank of the first replica meets on a link."""
@@ -57,44 +61,59 @@ class Route:
     def stage_bytes(self, layout: Layout) -> int:
         return self.num_ranks * layout.pack_bytes
 
-    def gathers_by_host(self, copy: HostCopy) -> bool:
-        """Whether an all-gather takes two levels, which changes the order of the ranks in the stage."""
-        return self.ranks_per_host > 1 and (self.two_level_gathers or copy != "none")
+    def slice_bytes(self, layout: Layout) -> int:
+        """Of this rank's share within its host, which is what crosses the network."""
+        return self.num_hosts * layout.shard_bytes
 
-    def all_gather(self, layout: Layout, copy: HostCopy = "none") -> Transfer:
-        """From the shards, or from a host-local copy, to whole weights. `layout` has the sizes that travel.
+    def all_gather(self, layout: Layout) -> Transfer:
+        """From the shards to unsharded weights, or with two levels to a slice. `layout` has the sizes that travel.
 
         What the cast moves depends on the dtype of the shards, so the simulator fills that in.
         """
-        by_host, own_bytes = self.gathers_by_host(copy), self.num_hosts * layout.pack_bytes
-        if copy == "read":
-            steps = [Step("copy", source="host copy", target="own stage", moved_bytes=2 * own_bytes)]
-        else:
-            steps = [Step("cast"), Step("all-gather", "between hosts" if by_host else "all", row_bytes=layout.rows())]
-        if copy == "keep":
-            steps.append(Step("copy", source="own stage", target="host copy", moved_bytes=2 * own_bytes))
-        if by_host:
-            steps.append(Step("all-gather", "within host", target="stage", row_bytes=(own_bytes,)))
-        return self._transfer(*steps, self._staging("unpack", layout))
+        if self.ranks_per_host > 1:
+            rows = (layout.shard_bytes,) * bool(layout.shard_bytes)
+            return self._transfer(Step("cast"), Step("all-gather", "between hosts", target="slice", row_bytes=rows))
+        gather = Step("all-gather", "all", row_bytes=layout.rows())
+        return self._transfer(Step("cast"), gather, self._staging("unpack", layout))
+
+    def local_all_gather(self, layout: Layout) -> Transfer:
+        """From a slice to unsharded weights. A large parameter lands in place, one host's chunks at a time."""
+        return self._transfer(
+            Step("copy", source="slice columns", target="own columns", moved_bytes=2 * self.slice_bytes(layout)),
+            Step("all-gather", "within host", row_bytes=layout.rows(self.num_hosts)),
+            self._staging("unpack", layout),
+        )
+
+    def local_reduce_scatter(self, layout: Layout, itemsize: int, sum_itemsize: int) -> Transfer:
+        """From unsharded gradients to this rank's share of its host's sums. A large parameter leaves from its slot."""
+        rows = layout.rows(self.num_hosts)
+        steps = [
+            self._staging("pack", layout),
+            self._sum("within host", "segments", "sums", rows, itemsize, sum_itemsize),
+        ]
+        if 0 < layout.pack_bytes < layout.shard_bytes:  # The pack's sums arrive end to end, but belong between others.
+            size = self.num_hosts * layout.pack_bytes // itemsize * sum_itemsize
+            steps.append(Step("copy", None, "pack sums", "pack columns", (), 2 * size, {"pack sums": size}))
+        return self._transfer(*steps)
 
     def reduce_scatter(
-        self, layout: Layout, itemsize: int, partial_itemsize: int, sum_itemsize: int, *, accumulates: bool = False
+        self, layout: Layout, itemsize: int, partial_itemsize: int, sum_itemsize: int, accumulates: bool = False
     ) -> Transfer:
-        """From whole gradients to this rank's shard of their sum.
+        """From unsharded gradients, or with two levels from the hosts' sums, to this rank's shard of the total.
 
         The item sizes are those of the gradients, of a host's partial sums as they travel, and of every sum.
         """
-        steps, numel = [self._staging("pack", layout)], layout.shard_bytes // itemsize
+        numel = layout.shard_bytes // itemsize
         if self.ranks_per_host == 1:
-            steps.append(self._sum("all", "segments", "total", layout.rows(), itemsize, sum_itemsize))
+            rows = layout.rows()
+            steps = [self._staging("pack", layout), self._sum("all", "segments", "total", rows, itemsize, sum_itemsize)]
         else:
-            rows, crossing_bytes = (self.num_hosts * layout.pack_bytes,), numel * partial_itemsize
-            steps.append(self._sum("within host", "stage", "partial", rows, itemsize, sum_itemsize))
             source: Place = "partial" if partial_itemsize == sum_itemsize else "narrowed"
+            rows = (numel * partial_itemsize,)
+            steps = [self._sum("between hosts", source, "total", rows, partial_itemsize, sum_itemsize)]
             if source == "narrowed":
-                moved_bytes = self.num_hosts * (numel * sum_itemsize + crossing_bytes)
-                steps.append(Step("copy", source="partial", target=source, moved_bytes=moved_bytes))
-            steps.append(self._sum("between hosts", source, "total", (crossing_bytes,), partial_itemsize, sum_itemsize))
+                size, moved = self.num_hosts * rows[0], self.num_hosts * numel * (sum_itemsize + partial_itemsize)
+                steps.insert(0, Step("copy", None, "partial", source, (), moved, {"narrowed": size}))
         if accumulates:
             total_bytes = numel * sum_itemsize
             steps.append(Step("accumulate", moved_bytes=3 * total_bytes, scratch={"total": total_bytes}))
@@ -121,7 +140,7 @@ class Route:
             inbox_bytes = 0 if self.shares_memory else max(size - 2 + widens, 0) * sum(rows)
         else:
             inbox_bytes = size * max(rows, default=0) * widens
-        scratch = {"inbox": inbox_bytes} | ({"partial": sum_bytes} if target == "partial" else {})
+        scratch = {f"inbox {link}": inbox_bytes}  # The links work at the same time, so each has its own.
         op: Collective = "all-to-all" if widens else "reduce-scatter"
         return Step(op, link, source, target, rows, (size * sum(rows) + sum_bytes) * widens, scratch)
 
@@ -146,13 +165,11 @@ def count_ranks_per_host(hosts: Sequence[Hashable]) -> int:
 def choose_route(name: RouteName, num_ranks: int, ranks_per_host: int, *, paired: bool, num_replicas: int = 1) -> Route:
     """The flat route packs all parameters of a group into one message, and the grouped route only the small ones.
 
-    The two-level route packs all, and sums within each host before anything crosses the network.
+    The two-level route is grouped within each host, and sends one message between the hosts.
     """
     flat = Route(num_ranks=num_ranks, num_replicas=num_replicas, on_one_host=ranks_per_host == num_ranks, paired=paired)
-    if name in ("auto", "two-level") and 1 < ranks_per_host < num_ranks:
-        by_host = paired or name == "two-level"
-        return replace(flat, name="two-level", ranks_per_host=ranks_per_host, two_level_gathers=by_host)
-    if name in ("flat", "two-level"):
-        return flat
     below = _PACK_BELOW_BYTES["paired" if paired else "collective"] if name == "auto" else _ALWAYS_PACK_BELOW_BYTES
-    return replace(flat, name="grouped", pack_below_bytes=below)
+    if name in ("auto", "two-level") and 1 < ranks_per_host < num_ranks:
+        below = below * min(_FABRIC_MESSAGE_RANKS, ranks_per_host) // ranks_per_host
+        return replace(flat, name="two-level", ranks_per_host=ranks_per_host, pack_below_bytes=below)
+    return flat if name in ("flat", "two-level") else replace(flat, name="grouped", pack_below_bytes=below)

@@ -4,11 +4,23 @@ Real module calls drive it in training, and expected ones in the simulator. Whic
 depends on the triggers alone, so ranks that see the same triggers issue the same collectives.
 """
 
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
-from twinshard.plan.buffers import NUM_BUFFERS, ReduceTarget
-from twinshard.plan.operations import GRADIENTS, SHARDS, Hazards, Operation, Resource, derive_waits
+from twinshard.plan.buffers import NUM_BUFFERS, ReduceTarget, partial_sums
+from twinshard.plan.operations import (
+    EVERYTHING,
+    Access,
+    Hazards,
+    Kind,
+    Operation,
+    Resource,
+    StreamName,
+    Topology,
+    derive_waits,
+    first_hazards,
+)
 
 GroupSet = frozenset[int]
 
@@ -47,9 +59,7 @@ class Finish(NamedTuple):
 
 
 class Verify(NamedTuple):
-    """Compute is about to compare the gathered and host-local copies of `groups` with their shards."""
-
-    groups: GroupSet
+    """Compute is about to compare gathered and host-local copies with their shards."""
 
 
 class Drop(NamedTuple):
@@ -64,6 +74,7 @@ Trigger = Unshard | WriteGrads | ReduceScatter | AllReduce | Finish | Verify | D
 class State(NamedTuple):
     """Which buffer holds which group once the operations issued so far have run. It is immutable and hashable."""
 
+    topology: Topology = Topology()
     resident: GroupSet = frozenset()  # groups with a gather buffer of their own
     host_local: GroupSet = frozenset()  # groups that keep a copy sharded within the host
     gathered: GroupSet = frozenset()  # the resident groups whose buffer is current
@@ -71,7 +82,13 @@ class State(NamedTuple):
     pool: tuple[tuple[int, int | None], ...] = tuple(enumerate([None] * NUM_BUFFERS))
     turn: int = 0  # the next reduce buffer
     reading: frozenset[Resource] = frozenset()  # compute reads these until a later Unshard says otherwise
-    hazards: Hazards = Hazards(compute=Operation("compute", None, writes=frozenset({SHARDS})))
+    slices: tuple[tuple[int, int | None], ...] = tuple(enumerate([None] * NUM_BUFFERS))  # like `pool`
+    partial_turn: int = 0
+    hazards: Hazards | None = None  # until the first trigger
+
+    def emptied(self) -> "State":
+        """The same plan, with no copy of any group."""
+        return State(self.topology, self.resident, self.host_local)
 
     def kept(self) -> GroupSet:
         """The groups of which a gathered or a host-local copy exists."""
@@ -91,7 +108,9 @@ class State(NamedTuple):
 def advance(state: State, trigger: Trigger) -> tuple[State, tuple[Operation, ...]]:
     """Return the state after `trigger`, and the operations to issue for it, in order and with their waits."""
     # A wait issued in the middle of a block does not cover the rest of that block.
-    hazards, _ = derive_waits(state.hazards, [Operation("compute", None, reads=state.reading)])
+    hazards, _ = derive_waits(
+        state.hazards or first_hazards(state.topology), [_compute("compute", None, state.reading)]
+    )
     operations: list[Operation] = []
     match trigger:
         case Unshard():
@@ -103,25 +122,25 @@ def advance(state: State, trigger: Trigger) -> tuple[State, tuple[Operation, ...
                 "outer": Resource("outer"),
                 "sum": Resource("sum", group, bucket),
             }[into]
-            operations.append(Operation("fill", group, writes=frozenset({buffer}), buffer=buffer))
+            operations.append(_fill(group, buffer))
             state = state._replace(turn=(state.turn + (into == "next")) % NUM_BUFFERS)
         case ReduceScatter(group, buffer):
-            operations.append(Operation("fill", group, writes=frozenset({buffer}), buffer=buffer))
-            operations.append(Operation("reduce", group, frozenset({buffer}), frozenset({GRADIENTS}), buffer))
+            operations.append(_fill(group, buffer))
+            state = _reduce_scatter(state, group, buffer, operations)
         case AllReduce(group):
-            operations.append(Operation("average", group, writes=frozenset({GRADIENTS})))
-        case Finish():
-            operations.append(Operation("finish", None, writes=frozenset({SHARDS, GRADIENTS})))
-        case Verify(groups):
-            # Host-local copies are written by the gathers that read the shards, so the shards stand for them here.
-            buffers = frozenset(filter(None, map(state.buffer_of, groups)))
-            operations.append(Operation("verify", None, buffers, frozenset({SHARDS})))
+            operations.append(_transfer("average", group, "network", [], [_gradients(state, group)]))
+        case Finish() | Verify():
+            operations.append(_compute("finish" if isinstance(trigger, Finish) else "verify", None, writes=EVERYTHING))
+            # Nothing checks a slice against the shards, so none outlives its pass.
+            state = state._replace(slices=State().slices)
         case Drop(groups):
             kept = [(number, None if holder in groups else holder) for number, holder in state.pool]
             pool = sorted(entry for entry in kept if entry[1] is None) + [
                 entry for entry in kept if entry[1] is not None
             ]
-            state = state._replace(gathered=state.gathered - groups, copied=state.copied - groups, pool=tuple(pool))
+            state = state._replace(
+                gathered=state.gathered - groups, copied=state.copied - groups, pool=tuple(pool), slices=State().slices
+            )
     hazards, ordered = derive_waits(hazards, operations)
     return state._replace(hazards=hazards), ordered
 
@@ -146,8 +165,10 @@ def _unshard(state: State, trigger: Unshard, operations: list[Operation]) -> Sta
         elif group in trigger.groups and (buffer := state.buffer_of(group)) and buffer.kind == "gather":
             state = _assign(state, buffer.number, group)
         protected.add(group)
+    if state.topology.two_levels:
+        state = _prefetch_slices(state, trigger.upcoming, operations)
     reading = frozenset(buffer for group in in_use if (buffer := state.buffer_of(group)))
-    operations.append(Operation("compute", trigger.groups[-1] if trigger.groups else None, reads=reading))
+    operations.append(_compute("compute", trigger.groups[-1] if trigger.groups else None, reading))
     return state._replace(reading=reading)
 
 
@@ -159,8 +180,82 @@ def _assign(state: State, number: int, group: int) -> State:
 def _all_gather(state: State, group: int, operations: list[Operation]) -> State:
     buffer = state.buffer_of(group)
     assert buffer is not None
-    if group in state.copied:
-        operations.append(Operation("regather", group, writes=frozenset({buffer}), buffer=buffer))
+    if not state.topology.two_levels:
+        operations.append(_transfer("gather", group, state.topology.shards, [], [buffer], buffer))
         return state
-    operations.append(Operation("gather", group, frozenset({SHARDS}), frozenset({buffer}), buffer))
-    return state._replace(copied=state.copied | (state.host_local & {group}))
+    if _slice_of(state, group) is None:
+        state = _cross_network(state, group, operations)
+    source = _slice_of(state, group)
+    assert source is not None
+    operations.append(_transfer("regather", group, "fabric", [source], [buffer], buffer, source))
+    return state._replace(slices=tuple((number, None if held == group else held) for number, held in state.slices))
+
+
+def _slice_of(state: State, group: int) -> Resource | None:
+    if group in state.copied:
+        return Resource("copy", group)
+    return next((Resource("slice", number) for number, holder in state.slices if holder == group), None)
+
+
+def _cross_network(state: State, group: int, operations: list[Operation]) -> State:
+    """The first level of an all-gather, into the group's host-local copy or the least recently used free slice."""
+    if group in state.host_local:
+        target, state = Resource("copy", group), state._replace(copied=state.copied | {group})
+    else:
+        number, _ = min(state.slices, key=lambda entry: entry[1] is not None)
+        slices = (*(entry for entry in state.slices if entry[0] != number), (number, group))
+        target, state = Resource("slice", number), state._replace(slices=slices)
+    operations.append(_transfer("gather", group, "network", [], [target], between=target))
+    return state
+
+
+def _prefetch_slices(state: State, upcoming: tuple[int, ...], operations: list[Operation]) -> State:
+    """Let the network run ahead of the buffers: through any host-local copies, and one block further.
+
+    A second block would have to wait for the fabric to empty its slice, and hold up the network's reduce-scatters.
+    """
+    for group in upcoming:
+        if state.buffer_of(group) is None and _slice_of(state, group) is None:
+            if group not in state.host_local and any(holder in upcoming for _, holder in state.slices):
+                break
+            state = _cross_network(state, group, operations)
+    return state
+
+
+def _reduce_scatter(state: State, group: int, buffer: Resource, operations: list[Operation]) -> State:
+    gradients = _gradients(state, group)
+    if not state.topology.two_levels:
+        operations.append(_transfer("reduce", group, state.topology.shards, [buffer], [gradients], buffer))
+        return state
+    numbers = partial_sums(buffer.kind)
+    partial = Resource("partial", numbers[state.partial_turn % len(numbers)])
+    operations.append(_transfer("local_reduce", group, "fabric", [buffer], [partial], buffer, partial))
+    operations.append(_transfer("reduce", group, "network", [partial], [gradients], buffer, partial))
+    return state._replace(partial_turn=(partial.number + 1) % NUM_BUFFERS)
+
+
+def _gradients(state: State, group: int) -> Resource:
+    """The groups' gradient shards are told apart only where two streams write them, which keeps the state small."""
+    return Resource("gradients", group if state.topology.has_replicas and state.topology.shards == "fabric" else 0)
+
+
+def _compute(
+    kind: Kind, group: int | None, reads: Iterable[Resource] = (), writes: Iterable[Resource] = ()
+) -> Operation:
+    return Operation(kind, group, Access("compute", frozenset(reads), frozenset(writes)))
+
+
+def _fill(group: int, buffer: Resource) -> Operation:
+    return _compute("fill", group, writes=[buffer])._replace(buffer=buffer)
+
+
+def _transfer(
+    kind: Kind,
+    group: int,
+    stream: StreamName,
+    reads: Iterable[Resource],
+    writes: Iterable[Resource],
+    buffer: Resource | None = None,
+    between: Resource | None = None,
+) -> Operation:
+    return Operation(kind, group, Access(stream, frozenset(reads), frozenset(writes)), buffer, between)

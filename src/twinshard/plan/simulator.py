@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import count
 from typing import NamedTuple
 
 from twinshard.plan.buffers import reduce_target
 from twinshard.plan.choices import BlockPlan, Plan
 from twinshard.plan.memory import peak_by_kind
-from twinshard.plan.operations import Operation, Resource
+from twinshard.plan.operations import Access, Operation, Resource, StreamName
 from twinshard.plan.order import BlockOrder
 from twinshard.plan.partition import GroupKind
 from twinshard.plan.schedule import AllReduce, Drop, Finish, ReduceScatter, State, Trigger, Unshard, WriteGrads, advance
@@ -23,10 +24,18 @@ class Work(NamedTuple):
     group: int | None = None
 
 
+class Issued(NamedTuple):
+    """An operation in a trace. It waits for some earlier transfers, by their numbers, and perhaps for compute."""
+
+    operation: Operation
+    after: tuple[int, ...]
+    follows_compute: bool
+
+
 class Span(NamedTuple):
     """One bar of the timeline."""
 
-    stream: str  # "compute" or "communication"
+    stream: StreamName
     kind: str  # an operation's or a work's
     group: int | None  # an index into the workload's groups
     start_seconds: float
@@ -53,19 +62,26 @@ def simulate(workload: Workload, plan: Plan) -> Prediction:
     return Prediction(seconds, waited, peak_by_kind(workload, plan), tuple(spans))
 
 
-def trace(workload: Workload, plan: Plan) -> list[Operation | Work]:
+def trace(workload: Workload, plan: Plan) -> list[Issued | Work]:
     """The operations of a step in steady state. They do not depend on what is recomputed."""
     first = len(workload.groups) - len(plan.blocks)
     chosen = dict(enumerate(plan.blocks, first))
     resident = frozenset({*range(first), *(group for group in chosen if chosen[group].weights == "resident")})
     host_local = frozenset(group for group in chosen if chosen[group].weights == "host-local")
-    state = State(resident, host_local, gathered=resident, copied=host_local)
-    entries: list[Operation | Work] = []
+    state = State(workload.topology, resident, host_local, gathered=resident, copied=host_local)
+    entries: list[Issued | Work] = []
+    latest: dict[Access, int] = {}
+    numbers = count()
 
     def run(trigger: Trigger) -> tuple[Operation, ...]:
         nonlocal state
         state, operations = advance(state, trigger)
-        entries.extend(operation for operation in operations if operation.is_transfer or operation.waits)
+        for operation in operations:
+            after = tuple(latest[wait] for wait in operation.waits if wait.stream != "compute")
+            if operation.is_transfer or after:
+                entries.append(Issued(operation, after, len(after) < len(operation.waits)))
+            if operation.is_transfer:
+                latest[operation.access] = next(numbers)
         return operations
 
     run(Drop(frozenset(number for number, group in enumerate(workload.groups) if group.gradient_bytes)))
@@ -124,23 +140,23 @@ def _micro_batch(
 def play(
     workload: Workload,
     choices: Sequence[BlockPlan],
-    entries: Sequence[Operation | Work],
+    entries: Sequence[Issued | Work],
     spans: list[Span] | None = None,
 ) -> tuple[float, float]:
-    """Run a trace on two clocks. Return the seconds of a step, and how many of them compute spends waiting."""
+    """Run a trace on a clock for each stream. Return the seconds of a step, and those that compute spends waiting."""
     groups, first = workload.groups, len(workload.groups) - len(choices)
     outside = {
         "forward": workload.head_forward_seconds,
         "backward": workload.head_backward_seconds,
         "optimizer": workload.optimizer_seconds,
     }
-    compute = link = waited = 0.0
+    compute = waited = 0.0
+    links = dict.fromkeys(workload.topology.streams, 0.0)
     ends: list[float] = []
-    num_waited_for = 0
     starts: list[tuple[float, float]] = []
     for entry in entries:
-        kind, number = entry.kind, entry.group
         if isinstance(entry, Work):
+            kind, number = entry
             if kind == "micro-batch":
                 starts.append((compute, waited))
                 continue
@@ -157,23 +173,24 @@ def play(
             if spans is not None:
                 spans.append(Span("compute", kind, number, compute, compute + seconds))
             compute += seconds
-        elif entry.is_transfer:
-            assert number is not None
-            seconds = getattr(groups[number], f"{kind}_seconds")
-            seconds /= groups[number].num_buckets if kind in ("reduce", "average") else 1
-            if kind == "gather" and number >= first and choices[number - first].weights == "host-local":
-                seconds += groups[number].keep_copy_seconds
-            if kind == "reduce" and entry.buffer and entry.buffer.kind == "sum" and number >= first:
-                seconds *= groups[number].sum_bytes / groups[number].gradient_bytes
-            link = max(link, compute if entry.waits else 0.0) + seconds
-            ends.append(link)
-            compute += seconds * workload.interference
-            if spans is not None:
-                spans.append(Span("communication", kind, number, link - seconds, link))
-        else:
-            num_waited_for += entry.waits
-            pause = max(ends[num_waited_for - 1] - compute, 0.0)
+            continue
+        kind, number, access, buffer, *_ = entry.operation
+        ready = max([ends[each] for each in entry.after], default=0.0)
+        if access.stream == "compute":
+            pause = max(ready - compute, 0.0)
             compute, waited = compute + pause, waited + pause
+            continue
+        assert number is not None
+        seconds = getattr(groups[number], f"{kind}_seconds")
+        seconds /= 1 if kind in ("gather", "regather") else groups[number].num_buckets
+        if buffer in access.reads and buffer.kind == "sum" and number >= first:
+            seconds *= groups[number].sum_bytes / groups[number].gradient_bytes
+        start = max(links[access.stream], ready, compute if entry.follows_compute else 0.0)
+        ends.append(start + seconds)
+        links[access.stream] = start + seconds
+        compute += seconds * workload.interference
+        if spans is not None:
+            spans.append(Span(access.stream, kind, number, start, start + seconds))
     if num_untraced := workload.num_micro_batches - len(starts):
         compute += num_untraced * (starts[2][0] - starts[1][0])
         waited += num_untraced * (starts[2][1] - starts[1][1])

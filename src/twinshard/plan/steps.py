@@ -21,13 +21,18 @@ Collective = Literal["all-gather", "reduce-scatter", "all-to-all", "all-reduce"]
 # "accumulate": from the total into the gradient shards that exist already, or into host memory.
 LocalWork = Literal["cast", "pack", "unpack", "copy", "divide", "accumulate"]
 
-# "segments":  the slot of each large parameter, and this rank's part of the stage.
-# "stage":     all of the stage, with a row for each rank of a host. "own stage" is this rank's row.
-# "host copy": where that row is kept between all-gathers.
-# "partial":   one host's sums. "narrowed" has them in a narrower dtype, in the stage, which is free by then.
+# "segments":  the slot of each large parameter, and the stage. Within a host, a slot has a segment for each host.
+# "slice":     this rank's share within its host, with a row of chunks for each host. "slice columns" has the chunks of
+#              each message, and "own columns" their places in the segments.
+# "partial":   the same share of one host's sums. "narrowed" has them in a narrower dtype.
+# "sums":      where in it the sum of each segment belongs. That of the stage lands in "pack sums" if it has to be
+#              spread out over "pack columns".
 # "inbox":     where rows wait to be summed.
 # "total":     this rank's shard of the sum, or the message of an all-reduce.
-Place = Literal["segments", "stage", "own stage", "host copy", "partial", "narrowed", "inbox", "total"]
+Place = Literal[
+    "segments", "slice", "slice columns", "own columns", "partial", "narrowed", "sums", "pack sums", "pack columns",
+    "inbox", "total"
+]  # fmt: skip
 
 
 class Step(NamedTuple):

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
+from twinshard.plan.operations import Topology
 from twinshard.plan.partition import GroupKind
 
 _Costs = TypeVar("_Costs", "GroupCost", "Workload")
@@ -21,10 +22,11 @@ class GroupCost:
     gradient_shard_bytes: int = 0
     num_buckets: int = 1  # of its gradients, which the simulator takes to be of equal size
     bucket_bytes: int = 0  # of the largest bucket
+    # With two levels, the first two are the network's part, and the next two the fabric's.
     gather_seconds: float = 0.0
-    keep_copy_seconds: float = 0.0  # what leaving a host-local copy adds to an all-gather
-    regather_seconds: float = 0.0  # from a host-local copy
     reduce_seconds: float = 0.0  # of the reduce-scatters of all its buckets
+    regather_seconds: float = 0.0
+    local_reduce_seconds: float = 0.0
     average_seconds: float = 0.0  # of their all-reduces between replicas
 
     # The rest is for blocks, and for one micro-batch.
@@ -59,6 +61,7 @@ class Workload:
     keeps_gradients: bool = False  # the gradient shards exist before backward starts
     uses_no_sync: bool = False
     ranks_per_host: int = 1  # more only on a two-level route
+    topology: Topology = field(default_factory=Topology)
     interference: float = 0.1  # the share of a transfer's time that compute loses to it
 
     @property

@@ -5,13 +5,14 @@ from dataclasses import replace
 from functools import reduce
 from typing import Any, NamedTuple
 
+from twinshard.plan.operations import TRANSFERS
 from twinshard.plan.workload import GroupCost, Workload
 from twinshard.tuning.batches import BatchSize
 
 _BLOCK_SIZES = ("input_bytes", "cheap_bytes", "activation_bytes", "transient_bytes")
 _BATCH_SIZES = (*_BLOCK_SIZES, "head_activation_bytes", "head_transient_bytes", "lingering_bytes")
 _STORED_SIZES = ("input_bytes", "cheap_bytes", "activation_bytes", "head_activation_bytes")
-_LINK_TIMES = ("gather_seconds", "regather_seconds", "reduce_seconds", "average_seconds")
+_LINK_TIMES = tuple(f"{kind}_seconds" for kind in TRANSFERS)
 
 
 class Sample(NamedTuple):

@@ -49,5 +49,6 @@ def estimate(profile: Profile, hardware: Hardware, sharding: Sharding, *, num_mi
         num_micro_batches=num_micro_batches,
         uses_no_sync=num_micro_batches > 1,
         ranks_per_host=traffic.route.ranks_per_host,
+        topology=traffic.route.topology,
         interference=hardware.interference,
     )

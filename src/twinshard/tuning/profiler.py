@@ -23,10 +23,6 @@ from twinshard.tuning.activations import ActivationCounter, large_linear_weights
 from twinshard.tuning.batches import BatchSize
 from twinshard.tuning.envelope import Envelope, Envelopes, Sample, after, merge
 
-# The time of an all-gather within the host, as a share of a whole one. It is assumed, because the plan that is
-# measured keeps no host-local copies.
-_REGATHER_SHARE = 0.2
-
 
 class StepProfiler(Observer):
     """Owns the measurements of one step, and the transport's stopwatch, until `finish` returns them.
@@ -40,7 +36,7 @@ class StepProfiler(Observer):
         self._engine, self._batch, self._unseen = engine, batch, unseen
         self._is_partial = engine.call_depth > 0
         self._blocks = set(engine.structure.blocks)
-        self._stopwatch = engine.transport.stopwatch = Stopwatch(engine.transport.stream)
+        self._stopwatch = engine.transport.stopwatch = Stopwatch(next(iter(engine.transport.streams.values())))
         shards = [local_tensor(parameter) for parameter in engine.structure.params]
         self._counter = ActivationCounter(shards, engine.transport.device.type)  # Since the last backward pass.
         # A saved tensor in the shape of a weight, such as autocast's copy of it, does not grow with the batch.
@@ -152,6 +148,7 @@ class StepProfiler(Observer):
             head_transient_bytes=2 * saved if saved >= output else 3 * sizes[None, "largest output in fp32"],
             lingering_bytes=sizes[None, "kept output"] + sum(p.shape.numel() * p.dtype.itemsize for p in tied),
             ranks_per_host=engine.transport.route.ranks_per_host,
+            topology=engine.transport.route.topology,
         )
 
     def _buffer_sizes(self, group: ParamGroup) -> dict[str, Any]:
@@ -186,11 +183,12 @@ class StepProfiler(Observer):
         engine, costs = self._engine, []
         for cost, (group, block) in zip(workload.groups, self._members(), strict=True):
             if group is not None and not engine.weights.uses_shards:
-                buckets, gather = group.grad_buckets(engine.options.reduce_dtype), link_seconds("gather", group)
+                buckets = group.grad_buckets(engine.options.reduce_dtype)
                 cost = replace(
                     cost,
-                    gather_seconds=gather,
-                    regather_seconds=gather * _REGATHER_SHARE,
+                    gather_seconds=link_seconds("gather", group),
+                    regather_seconds=link_seconds("regather", group),
+                    local_reduce_seconds=link_seconds("local_reduce", *buckets),
                     reduce_seconds=link_seconds("reduce", *buckets),
                     average_seconds=link_seconds("average", *buckets),
                 )

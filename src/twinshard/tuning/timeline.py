@@ -8,7 +8,7 @@ from twinshard.errors import printable
 from twinshard.plan.memory import live_bytes, static_bytes
 from twinshard.tuning.forecast import Forecast
 
-_STREAMS = ("compute", "communication")
+_STREAMS = ("compute", "network", "fabric")
 _NUM_CLOSE_BLOCKS = 4
 _TITLE_LENGTH = 105  # A long path loses its start.
 # The colours of Okabe and Ito, which colour-blind readers can tell apart.
@@ -19,6 +19,7 @@ _SPAN_STYLES = {
     "optimizer": ("optimizer", "#000000", "white"),
     "gather": ("gather", "#E69F00", "black"),
     "regather": ("gather in the host", "#F0E442", "black"),
+    "local_reduce": ("reduce in the host", "#8FD4B0", "black"),
     "reduce": ("reduce", "#009E73", "white"),
     "average": ("average replicas", "#CC79A7", "black"),
 }
@@ -132,7 +133,7 @@ def _draw_streams(axes: Any, forecast: Forecast, start: float, stop: float, *, n
             if span.group is not None and span.group >= first and right - left > (stop - start) / 25:
                 axes.text((left + right) / 2, lane, span.group - first, ha="center", va="center", fontsize=8, color=ink)
     axes.set_yticks(range(len(_STREAMS)), _STREAMS)
-    axes.set(xlim=(start, stop), ylim=(1.5, -0.5))
+    axes.set(xlim=(start, stop), ylim=(len(_STREAMS) - 0.5, -0.5))
     axes.locator_params("x", nbins=5 if numbered else 9)
 
 

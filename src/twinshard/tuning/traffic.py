@@ -8,15 +8,15 @@ from typing import Literal, get_args
 
 import torch
 
-from twinshard.comm.messages import fp8_wire
+from twinshard.comm.fp8 import wire_layout
 from twinshard.errors import TwinshardError
-from twinshard.plan.buffers import NUM_BUFFERS
+from twinshard.plan.buffers import NUM_BUFFERS, partial_sums, reduce_target
 from twinshard.plan.hardware import Hardware, KernelCost
 from twinshard.plan.layout import Layout, lay_out, split_into_buckets
 from twinshard.plan.network import Pattern
 from twinshard.plan.operations import Lane, Resource
 from twinshard.plan.placement import Chunking, choose_shard_dim
-from twinshard.plan.routes import HostCopy, RouteName, choose_route
+from twinshard.plan.routes import RouteName, choose_route
 from twinshard.plan.sizes import estimate_overhead_bytes
 from twinshard.plan.steps import LinkName, Transfer
 from twinshard.plan.workload import GroupCost
@@ -92,6 +92,7 @@ class Traffic:
             gradient_bytes=sum(bucket.size_bytes for bucket in buckets),
             sum_bytes=sum(bucket.size_bytes for bucket in sums),
             reduce_seconds=sum(self.price(each, self._lanes(group, "reduce")) for each in reductions),
+            local_reduce_seconds=sum(self._within_host(group, bucket, dtype.itemsize) for bucket in sent),
             average_seconds=sum(map(self.price, means)),
         )
 
@@ -130,12 +131,23 @@ class Traffic:
         moved = {"cast": numel * (_FP32_BYTES + itemsize)}
         if self._sharding.gather_dtype and group.kind == "block":
             lossy = [len(shape) > 1 for shape in group.shapes]
-            layout = fp8_wire(layout, [self._dtype] * len(lossy), lossy, route.num_ranks)
+            layout = wire_layout(layout, [self._dtype] * len(lossy), lossy, route.num_ranks)
             moved["cast"] = _FP8_ENCODING_PASSES * _FP32_BYTES * numel
             moved["unpack"] = _FP8_DECODING_BYTES * route.num_ranks * numel
-        lanes = self._lanes(group, "gather")
-        plain, keep, read = (self.price(route.all_gather(layout, use), lanes, **moved) for use in get_args(HostCopy))
-        return replace(cost, gather_seconds=plain, keep_copy_seconds=keep - plain, regather_seconds=read)
+        cost = replace(cost, gather_seconds=self.price(route.all_gather(layout), self._lanes(group, "gather"), **moved))
+        if route.ranks_per_host == 1:
+            return cost
+        self.scratch |= Counter({(f"slice {number}", None): route.slice_bytes(layout) for number in range(NUM_BUFFERS)})
+        return replace(cost, regather_seconds=self.price(route.local_all_gather(layout), [None], **moved))
+
+    def _within_host(self, group: GroupShapes, bucket: Layout, itemsize: int) -> float:
+        """The seconds of the first level of a reduce-scatter, if it has two."""
+        if self.route.ranks_per_host == 1:
+            return 0.0
+        size_bytes = self.route.slice_bytes(bucket) // itemsize * _FP32_BYTES
+        numbers = partial_sums(reduce_target(group.kind, 1, frugal=False))
+        self.scratch |= Counter({(f"partial {number}", None): size_bytes for number in numbers})
+        return self.price(self.route.local_reduce_scatter(bucket, itemsize, _FP32_BYTES))
 
     def _lanes(self, group: GroupShapes, kind: Literal["gather", "reduce"]) -> Sequence[Lane]:
         """A block may come to use either of two buffers, so it counts in both of their lanes."""

@@ -6,7 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 
 from twinshard._torch import counts_references, num_references
+from twinshard.comm.fp8 import wire_layout
 from twinshard.comm.messages import Message
+from twinshard.comm.slices import HostSlice
 from twinshard.comm.transport import Transport
 from twinshard.engine.params.group import Bucket
 from twinshard.plan.operations import Resource
@@ -32,7 +34,7 @@ class BufferView:
         self.was_aliased = False  # Whether an alias outlived a reshard.
         self._own_rows: list[torch.Tensor] | None = None
         self._message: Message | None = None
-        self._message_key: object = None
+        self._generation = -1
 
     def is_aliased(self) -> bool:
         return not counts_references(self.memory.device) or num_references(self.storage) > self._num_own_references
@@ -57,12 +59,11 @@ class BufferView:
         """Which of the bucket's parameters an alias starts in."""
         return bisect_right(self._offsets_bytes, alias.storage_offset() * alias.itemsize) - 1
 
-    def message(self, transport: Transport, buffer: Resource, *, by_host: bool, fp8: Sequence[bool] = ()) -> Message:
+    def message(self, transport: Transport, buffer: Resource, lossy: Sequence[bool] = ()) -> Message:
         """The views that a collective on this bucket needs, which are kept because making views is slow."""
-        if self._message is None or self._message_key != (transport.generation, by_host):
-            layout, dtypes = self.bucket.layout, self.bucket.dtypes
-            self._message = transport.message(layout, dtypes, self.memory, buffer.lane, by_host=by_host, fp8=fp8)
-            self._message_key = (transport.generation, by_host)
+        if self._message is None or self._generation != transport.generation:
+            self._message = transport.message(self.bucket.layout, self.bucket.dtypes, self.memory, buffer.lane, lossy)
+            self._generation = transport.generation
         return self._message
 
 
@@ -86,6 +87,7 @@ class BufferPool:
         self._transport = transport
         self.buffers: dict[Resource, Buffer] = {}
         self.host_copies: dict[int, torch.Tensor] = {}  # By group.
+        self._slices: dict[tuple[Resource, Bucket], HostSlice] = {}
         self.num_escapes = 0
 
     def take(self, resource: Resource, bucket: Bucket, least_bytes: int = 0) -> BufferView:
@@ -99,7 +101,8 @@ class BufferPool:
         if last is not None and last.was_aliased:
             # A weight outlived its reshard, so queued kernels of which the schedule knows nothing may still read this
             # buffer, even if the alias is gone by now. The collective must wait for all compute so far.
-            self._transport.stream.follow_compute()
+            for stream in self._transport.streams.values():
+                stream.follow_compute()
             last.was_aliased = False
         escaped = last is not None and last.is_aliased()
         if buffer is None or escaped or buffer.memory.nbytes < size_bytes:
@@ -113,13 +116,22 @@ class BufferPool:
         buffer.current = buffer.views[bucket]
         return buffer.current
 
-    def host_copy(self, group: int, size_bytes: int) -> torch.Tensor:
-        """Where a group stays sharded within the host, as with FSDP2's `reshard_after_forward=N`."""
-        if group not in self.host_copies:
-            self.host_copies[group] = self._transport.allocate(size_bytes)
-        return self.host_copies[group]
+    def host_slice(self, resource: Resource, bucket: Bucket, lossy: Sequence[bool], most_bytes: int) -> HostSlice:
+        """A group's view of a slice, which has `most_bytes`, or of its host-local copy, which is its own."""
+        if (resource, bucket) not in self._slices:
+            transport, route = self._transport, self._transport.route
+            layout = wire_layout(bucket.layout, bucket.dtypes, lossy, route.num_ranks)
+            if resource.kind == "copy":
+                memory = self.host_copies[resource.number] = transport.allocate(route.slice_bytes(layout))
+            else:
+                memory = transport.slice_memory(resource.number, most_bytes)[: route.slice_bytes(layout)]
+            with torch.inference_mode(False):
+                rows, host = memory.view(route.num_hosts, layout.shard_bytes), transport.rank // route.ranks_per_host
+                self._slices[resource, bucket] = HostSlice(layout, bucket.dtypes, lossy, rows, host)
+        return self._slices[resource, bucket]
 
     def free(self, chosen: Callable[[Resource], bool], *, host_copies: bool = False) -> None:
         self.buffers = {resource: buffer for resource, buffer in self.buffers.items() if not chosen(resource)}
         if host_copies:
             self.host_copies.clear()
+            self._slices.clear()

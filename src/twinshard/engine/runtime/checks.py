@@ -14,8 +14,7 @@ from itertools import compress
 
 import torch
 
-from twinshard.comm import comparison
-from twinshard.comm.messages import rounded_to_fp8
+from twinshard.comm import comparison, fp8
 from twinshard.comm.transport import Transport
 from twinshard.engine.params.group import ParamGroup, ShardedParam
 from twinshard.engine.runtime.buffers import BufferView
@@ -115,7 +114,7 @@ class Checker:
         due = kept if expected is None else kept & expected
         self.unverified = kept - due
         if due:
-            self._executor.run(Verify(due))
+            self._executor.run(Verify())
         if doubtful := [self._groups[number] for number in sorted(due) if not stale[number]]:
             compared = self._compare_with_shards({group: self._executor.own_rows(group) for group in doubtful})
             if wait or compared.is_ready():
@@ -139,7 +138,7 @@ class Checker:
             for group, own_rows in copies.items():
                 for param, rows, lossy in zip(group.params, own_rows, executor.lossy(group), strict=True):
                     shard = rows if param.extension else param.shard.detach().reshape(-1).to(device, non_blocking=True)
-                    yield rows, (rounded_to_fp8(shard) if lossy else shard).to(rows.dtype)
+                    yield rows, (fp8.rounded(shard) if lossy else shard).to(rows.dtype)
 
         return comparison.compare(pairs(), device)
 

@@ -105,7 +105,7 @@ def end_call(engine: Engine, *, failed: bool) -> None:
         if not engine.structure.blocks and (engine.options.reshard_after_forward or not torch.is_grad_enabled()):
             engine.free_memory()
     if engine.options.offload:
-        engine.transport.stream.drain()  # Queued copies still read the pinned shards, which the user may now write.
+        engine.transport.drain()  # Queued copies still read the pinned shards, which the user may now write.
 
 
 def pin(info: ModuleInfo) -> None:

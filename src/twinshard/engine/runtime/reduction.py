@@ -175,13 +175,12 @@ class Reduction:
         total, then = shards.destination(bucket, partial(transport.scratch, lane=resource.lane), self.divisor)
         # fp16 would overflow in a host's partial sum, and wider gradients would lose bits.
         narrow = self._engine.options.reduce_dtype == torch.bfloat16 and dtype == torch.float32
-        message = view.message(transport, resource, by_host=True)
+        message = view.message(transport, resource)
         start = partial(
             transport.reduce_scatter,
             bucket.name,
             message,
             total,
-            resource.lane,
             partial_dtype=torch.bfloat16 if narrow else dtype,
             then=then,
         )
@@ -211,7 +210,7 @@ class Reduction:
         result = self._transport.agree("end backward", flags) if agree else None
         self._executor.run(Finish())
         if self._offload:
-            self._transport.stream.drain()  # The host is about to read gradients that are still on their way to it.
+            self._transport.drain()  # The host is about to read gradients that are still on their way to it.
         if undivided := [shards.undivided for shards in all_shards if shards.undivided is not None]:
             foreach_div_(undivided, self.divisor)
         if result is not None:
