@@ -42,7 +42,7 @@ import pickle
 import sys
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from functools import cache
@@ -231,8 +231,9 @@ def will_accumulate(node: Any) -> bool | None:
         return None
 
 
-def has_gradient_hooks(parameter: torch.Tensor) -> bool:
-    return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
+def has_gradient_hooks(parameters: Iterable[torch.Tensor]) -> bool:
+    with without_torch_function():  # Each attribute would otherwise cost a call of the parameter's class.
+        return any(each._backward_hooks or each._post_accumulate_grad_hooks for each in parameters)
 
 
 def gradient_hook_tables(parameter: torch.Tensor) -> list[dict[int, Any]]:

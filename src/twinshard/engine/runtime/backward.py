@@ -120,7 +120,7 @@ class BackwardPass:
         grads = [None if wants is False else grad for grad, wants in zip(grads, wanted, strict=True)]
         # `autograd.grad` and gradient hooks need the finished shards now. Otherwise nothing waits until `end`.
         kind: StepKind = "reduce-scatter"
-        if None in wanted or any(has_gradient_hooks(param.parameter) for param in bucket.params):
+        if None in wanted or has_gradient_hooks(param.parameter for param in bucket.params):
             kind = "reduce-scatter for the caller" if None in wanted else "reduce-scatter for hooks"
         self.lockstep.reach(Step(kind, (group.number,), bucket=bucket.index))
         if kind != "reduce-scatter":

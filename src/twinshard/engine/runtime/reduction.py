@@ -157,7 +157,7 @@ class Reduction:
         """The communication stream cannot add into host memory, so with offload each reduce-scatter gets its own."""
         if self._offload or bucket.params not in self._shards_of:
             # A hook must find the whole `.grad` in place, also after a stand-in for a step from before it was added.
-            adopt = zeroed or not any(has_gradient_hooks(param.parameter) for param in bucket.params)
+            adopt = zeroed or not has_gradient_hooks(param.parameter for param in bucket.params)
             shards = GradShards(bucket, self._transport.device, adopt=adopt, offload=self._offload, zeroed=zeroed)
             self._shards_of[bucket.params] = shards
             self._shards.append(shards)
